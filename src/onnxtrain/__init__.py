@@ -1,0 +1,29 @@
+"""Train ONNX models as they were shipped, on the stock onnxruntime.
+
+The names in `__all__` are the public interface. The submodules are private.
+"""
+
+from importlib.metadata import version as _version
+
+from onnxtrain.errors import GradientError, OnnxTrainError
+from onnxtrain.runtime.differentiate import differentiate
+from onnxtrain.runtime.module import Module
+from onnxtrain.runtime.vjp import vjp
+from onnxtrain.training.optimizers import SGD, AdamW, clip_grad_norm
+from onnxtrain.training.schedules import Schedule
+from onnxtrain.transforms.lora import LoRA
+
+__version__ = _version("onnxtrain")
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "GradientError",
+    "LoRA",
+    "Module",
+    "OnnxTrainError",
+    "Schedule",
+    "clip_grad_norm",
+    "differentiate",
+    "vjp",
+]

@@ -1,0 +1,67 @@
+"""The forward and backward passes of a list of nodes."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.autodiff.driver import Blocker, backpropagate
+from onnxtrain.autodiff.registry import rule_for
+from onnxtrain.autodiff.saving import choose_saved
+from onnxtrain.graph.expression import Builder, Tensor, new_name
+from onnxtrain.graph.walk import downstream, free_values, made_by, nodes_for, per_call
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Nodes in running order, with what they return."""
+
+    nodes: list[ir.Node]
+    outputs: list[ir.Value]
+
+
+class Derivative:
+    """Differentiates `nodes` from gradients of the `seeded` values to those of `wrt`.
+
+    `inputs` are the values that the nodes read, other than weights and constants.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[ir.Node],
+        inputs: Collection[ir.Value],
+        seeded: Sequence[ir.Value],
+        wrt: Collection[ir.Value],
+        opset: int,
+    ) -> None:
+        self._nodes, self._wrt = nodes, wrt
+        self._given = free_values(nodes, seeded)
+        self._builder = Builder(opset, [*self._given, *made_by(nodes)])
+        self.seeds = {v: ir.val(new_name("dy"), type=v.type, shape=v.shape) for v in seeded}
+        self._gradients, self.blockers = self._build(seeded)
+        self.reached = [value for value in wrt if value in self._gradients]
+        results = [gradient.value for gradient in self._gradients.values()]
+        # Where only some outputs get a gradient, a rule makes zeros in the shape of the others.
+        if len(seeded) > 1:
+            several = [node for node in nodes if (rule := rule_for(node)) and rule.all_outputs]
+            results += [Tensor(self._builder, value).shape.value for value in made_by(several)]
+        self.saved = choose_saved(results, nodes, self._given, per_call(nodes, inputs))
+
+    def forward(self, outputs: Sequence[ir.Value]) -> Pass:
+        """A pass that returns the outputs, then the saved values that the caller lacks."""
+        at_hand = {*outputs, *self._given}
+        wanted = [*outputs, *(value for value in self.saved if value not in at_hand)]
+        return Pass(nodes_for(wanted, set(self._given), pace=self._nodes), wanted)
+
+    def backward(self, seeded: Collection[ir.Value]) -> tuple[list[ir.Value], Pass]:
+        """A pass from some of the seeds, and the values whose gradients it returns."""
+        everything = len(seeded) == len(self.seeds)
+        gradients = self._gradients if everything else self._build(seeded)[0]
+        results = [gradient.value for gradient in gradients.values()]
+        carrying = downstream(self._builder.nodes, self.seeds.values())
+        pace = [node for node in self._builder.nodes if node.outputs[0] in carrying]
+        return list(gradients), Pass(nodes_for(results, {*self._given, *self.saved}, pace), results)
+
+    def _build(self, seeded: Collection[ir.Value]) -> tuple[dict[ir.Value, Tensor], list[Blocker]]:
+        seeds = [(value, Tensor(self._builder, self.seeds[value])) for value in seeded]
+        return backpropagate(self._builder, self._nodes, seeds, self._wrt)

@@ -1,0 +1,88 @@
+"""What is known about each operator's derivative."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnxtrain.graph.editing import Rewrite
+from onnxtrain.graph.expression import Tensor
+from onnxtrain.graph.walk import operator_of
+
+Gradients = Tensor | Sequence[Tensor | None]
+"""A gradient for each input, in order. A lone tensor is the first input's."""
+
+GradientFunction = TypeVar("GradientFunction", bound=Callable[..., Gradients])
+
+
+class UnsupportedError(Exception):
+    """Raised by a rule for a form of its operator that it does not handle."""
+
+
+@dataclass
+class Rule:
+    gradient: Callable[..., Gradients] | None = None
+    formula: Rewrite | None = None
+    keep_kernel: bool = False
+    broadcasts: bool = False
+    all_outputs: bool = False
+    settings: Collection[int] = ()
+
+
+RULES: dict[str, Rule] = {}
+
+PIECEWISE_CONSTANT = frozenset(
+    {
+        *("Shape", "Size", "NonZero", "ArgMax", "ArgMin", "IsInf", "IsNaN", "EyeLike"),
+        *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+        *("Floor", "Ceil", "Round", "Sign", "Hardmax"),
+        *("RandomNormalLike", "RandomUniformLike"),
+    }
+)
+"""Operators whose derivative is zero, as opposed to not implemented."""
+
+
+def rule_for(node: ir.Node) -> Rule | None:
+    return RULES.get(operator_of(node))
+
+
+def gradient(
+    *operators: str,
+    broadcasts: bool = False,
+    all_outputs: bool = False,
+    settings: Collection[int] = (),
+) -> Callable[[GradientFunction], GradientFunction]:
+    """Register `rule(node, dy)`. Gradients that nobody needs are pruned afterwards.
+
+    With `broadcasts`, each gradient is summed back to its input's shape. With `all_outputs`,
+    `dy` is a list, with None for an output that has no gradient. `settings` are the inputs that
+    configure the operator: a constant there is not a weight to train.
+    """
+
+    def register(function: GradientFunction) -> GradientFunction:
+        for operator in operators:
+            rule = RULES.setdefault(operator, Rule())
+            rule.gradient, rule.broadcasts, rule.all_outputs = function, broadcasts, all_outputs
+            rule.settings = settings
+        return function
+
+    return register
+
+
+def formula(
+    *operators: str, keep_kernel: bool = False, settings: Collection[int] = ()
+) -> Callable[[Rewrite], Rewrite]:
+    """Register an operator's outputs in terms of simpler ones, whose rules then apply.
+
+    The formula replaces the node, unless `keep_kernel`: then the forward pass runs the operator,
+    and the backward pass recomputes the parts of the formula that it needs.
+    """
+
+    def register(function: Rewrite) -> Rewrite:
+        for operator in operators:
+            rule = RULES.setdefault(operator, Rule())
+            rule.formula, rule.keep_kernel, rule.settings = function, keep_kernel, settings
+        return function
+
+    return register

@@ -1,0 +1,63 @@
+"""Operators that pick elements.
+
+Sums use `ScatterElements`: `ScatterND` loses repeated updates when it runs on several threads.
+"""
+
+from onnxtrain.autodiff.registry import Gradients, gradient
+from onnxtrain.graph.expression import INT64, Node, Tensor
+
+
+def scatter_add(like: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """The gradient of `Gather(like, indices, axis)`."""
+    builder = like.builder
+    before, after = like.span(None, axis), like.span(axis + 1 or None, None if axis != -1 else 0)
+    before, after = (sizes.reduce("ReduceProd", 0) for sizes in (before, after))
+    picked = builder.sizes(before, indices.op("Size").unsqueeze(0), after)
+    return (
+        builder.full(builder.sizes(before, like.size(axis), after), 0, updates.dtype)
+        .op(
+            "ScatterElements",
+            indices.cast(INT64).rows(0).unsqueeze(-1).expand(picked),
+            updates.reshape(picked),
+            axis=1,
+            reduction="add",
+        )
+        .reshape(like.shape)
+    )
+
+
+@gradient("Gather")
+def gather(node: Node, dy: Tensor) -> Gradients:
+    data, indices = node.inputs
+    return scatter_add(data, indices, dy, node.attribute("axis", 0))
+
+
+@gradient("GatherElements")
+def gather_elements(node: Node, dy: Tensor) -> Gradients:
+    data, indices = node.inputs
+    axis = node.attribute("axis", 0)
+    return data.zeros_like().op("ScatterElements", indices, dy, axis=axis, reduction="add")
+
+
+@gradient("Slice")
+def slice_(node: Node, dy: Tensor) -> Gradients:
+    x, starts, ends = node.inputs[:3]
+    builder = node.builder
+    axes, steps = node.optional(3), node.optional(4)
+    if axes is None and starts.dims is not None and isinstance(starts.dims[0], int):
+        axes = builder.constant(range(starts.dims[0]), starts.dtype)
+    if axes and axes.known is not None and (steps is None or _all_ones(steps)):
+        first, length = starts.cast(INT64), x.shape.op("Gather", axes)
+        before = (first < 0).where(first + length, first).op("Max", 0).op("Min", length)
+        after = length - before - node.output.shape.op("Gather", axes)
+        return dy.op("Pad", builder.sizes(before, after), None, axes)
+    # Any other slice: find where each element came from by slicing the elements' numbers.
+    numbers = builder.arange(x.shape.reduce("ReduceProd", 0))
+    picked = numbers.reshape(x.shape).op("Slice", starts, ends, axes, steps)
+    zeros = builder.full(numbers.shape, 0, dy.dtype)
+    flat = picked.op("Size").unsqueeze(0)
+    return zeros.op("ScatterElements", picked.reshape(flat), dy.reshape(flat)).reshape(x.shape)
+
+
+def _all_ones(steps: Tensor) -> bool:
+    return steps.known is not None and bool((steps.known == 1).all())

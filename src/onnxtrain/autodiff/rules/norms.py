@@ -1,0 +1,41 @@
+"""Layer and RMS normalisation."""
+
+from onnxtrain.autodiff.registry import Gradients, formula, gradient
+from onnxtrain.graph.expression import Node, Size, Tensor
+from onnxtrain.graph.walk import MICROSOFT
+
+
+@gradient("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", broadcasts=True)
+def normalisation(node: Node, dy: Tensor) -> Gradients:
+    x, scale = node.input(0), node.input(1)
+    axes = _trailing_axes(x, node.attribute("axis", -1))
+    centred = node.source.op_type == "LayerNormalization"
+    if centred:
+        x = x - x.mean(*axes)
+    inverse = ((x * x).mean(*axes) + node.attribute("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+    unit = x * inverse
+    scaled = (dy * scale).cast(x.dtype)
+    dx = scaled - unit * (scaled * unit).mean(*axes)
+    if centred:
+        dx = dx - scaled.mean(*axes)
+    return dx * inverse, dy * unit.cast(dy.dtype), dy
+
+
+@formula(f"{MICROSOFT}.SkipLayerNormalization", f"{MICROSOFT}.SkipSimplifiedLayerNormalization")
+def skip_normalisation(node: Node) -> list[Tensor | None]:
+    x, skip, scale = node.inputs[:3]
+    centred = node.source.op_type == "SkipLayerNormalization"
+    shift, bias = (node.optional(3), node.optional(4)) if centred else (None, node.optional(3))
+    residual = x + skip + (bias or 0)
+    operator = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
+    epsilon = node.attribute("epsilon", 1e-12)
+    mean = residual.mean(-1) if centred else residual.mean(-1).zeros_like()
+    deviation = residual - mean
+    inverse = ((deviation * deviation).mean(-1) + epsilon).op("Sqrt").op("Reciprocal")
+    return [residual.op(operator, scale, shift, axis=-1, epsilon=epsilon), mean, inverse, residual]
+
+
+def _trailing_axes(x: Tensor, first: int) -> list[Size]:
+    if first < 0 or x.rank is not None:
+        return list(range(first, 0 if first < 0 else x.rank or 0))
+    return [x.builder.arange(x.shape.op("Size"), first)]

@@ -1,0 +1,74 @@
+"""Block-quantized weights: `W = (q - zero) * scale`, dequantized only where they are used."""
+
+import math
+
+import onnx_ir as ir
+
+from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
+from onnxtrain.autodiff.rules.indexing import scatter_add
+from onnxtrain.graph.expression import Node, Tensor, concat, matmul
+from onnxtrain.graph.walk import MICROSOFT
+
+GATHER = f"{MICROSOFT}.GatherBlockQuantized"
+_BAND_WEIGHTS = 1 << 22
+"""A large matrix is dequantized in bands of rows, each of about this many weights."""
+
+
+@formula(f"{MICROSOFT}.MatMulNBits", keep_kernel=True, settings=[2, 3])
+def matmul_nbits(node: Node) -> list[Tensor]:
+    rows, columns = node.attribute("N"), node.attribute("K")
+    band = math.ceil(rows / math.ceil(rows * columns / _BAND_WEIGHTS))
+    x = node.input(0)
+    parts = [
+        matmul(x, dequantize(node, start, min(start + band, rows)), flip_b=True)
+        for start in range(0, rows, band)
+    ]
+    return [concat(parts, -1) + (node.optional(5) or 0)]
+
+
+def dequantize(node: Node, start: int, end: int) -> Tensor:
+    """Rows `start` to `end` of a `MatMulNBits` weight, as `[end - start, K]`."""
+    rows, columns = node.attribute("N"), node.attribute("K")
+    bits, block = node.attribute("bits", 4), node.attribute("block_size")
+    zeros, groups = node.optional(3), node.optional(4)
+    packed_zeros = zeros.reshape(rows, -1) if zeros and zeros.dtype == ir.DataType.UINT8 else None
+    if node.attribute("weight_prepacked") or bits not in (2, 4, 8):
+        raise UnsupportedError("has a gradient rule only for plainly packed 2, 4 and 8 bits")
+    if groups and packed_zeros:
+        raise UnsupportedError("has g_idx with packed zero points, which the runtime ignores")
+    picked = node.builder.arange(end, start)
+    blocks = math.ceil(columns / block)
+    packed = node.input(1).reshape(rows, blocks * block * bits // 8)
+    scales = node.input(2).reshape(rows, blocks)
+
+    def gather(scales: Tensor) -> Tensor:
+        layout = {"bits": bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
+        weights = packed.op(GATHER, picked, scales, packed_zeros, **layout)
+        return weights.slice(1, 0, columns) if columns % block else weights
+
+    if groups is None and (zeros is None or packed_zeros):
+        return gather(scales)
+    # The kernel that unpacks knows neither float zero points nor reordered groups.
+    group_of = groups.slice(0, 0, columns) if groups else node.builder.arange(columns) // block
+
+    def spread(per_block: Tensor) -> Tensor:
+        return per_block.reshape(rows, blocks).slice(0, start, end).op("Gather", group_of, axis=1)
+
+    levels = gather(node.builder.full(scales.shape, 1, scales.dtype))
+    return (levels + (2 ** (bits - 1) - spread(zeros) if zeros else 0)) * spread(scales)
+
+
+@gradient(GATHER, settings=[2])
+def gather_block_quantized(node: Node, dy: Tensor) -> Gradients:
+    packed, indices, scales = node.inputs[:3]
+    axis, blocked = node.attribute("gather_axis", 0), node.attribute("quantize_axis", 1)
+    if not packed.rank or blocked % packed.rank != packed.rank - 1 or axis % packed.rank != 0:
+        raise UnsupportedError("has a gradient rule only for rows with blocks along the last axis")
+    attributes = {name: node.attribute(name) for name in node.source.attributes}
+    ones = node.builder.full(scales.shape, 1, scales.dtype)
+    shares = dy * packed.op(GATHER, indices, ones, node.optional(3), **attributes)
+    blocks, block = scales.size(-1), node.attribute("block_size", 128)
+    sizes = node.builder.sizes
+    whole = shares.op("Pad", sizes(0, blocks * block - dy.size(-1)), None, sizes(-1))
+    per_block = whole.reshape(dy.span(None, -1), blocks, block).sum(-1, keepdims=False)
+    return None, None, scatter_add(scales, indices, per_block, 0)

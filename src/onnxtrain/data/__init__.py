@@ -1,0 +1,1 @@
+"""Data files, chat templates and batches."""

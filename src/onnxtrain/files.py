@@ -1,0 +1,76 @@
+"""Reading JSON with clear errors, and writing so that a crash leaves the old state or the new."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onnxtrain.errors import OnnxTrainError
+
+StrPath = str | os.PathLike[str]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise OnnxTrainError(f"{path}: {error.strerror}. Restore the file.") from error
+    except ValueError as error:
+        raise OnnxTrainError(f"{path} is not valid JSON ({error}). Restore the file.") from error
+    if not isinstance(content, dict):
+        raise OnnxTrainError(f"{path} does not hold a JSON object. Restore the file.")
+    return content
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read one of our own JSON files, refusing a format from a later release."""
+    content = read_json(path)
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise OnnxTrainError(f"{path} has no format_version, so onnxtrain did not write it.")
+    if version > newest:
+        raise OnnxTrainError(
+            f"{path} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade onnxtrain."
+        )
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    partial = _sibling(path, "partial")
+    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    _flush(partial)
+    partial.replace(path)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that takes the place of `path` only once it is complete."""
+    partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in partial.rglob("*"):
+            if file.is_file():
+                _flush(file)
+        if path.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+            path.rename(previous)
+        partial.rename(path)
+        shutil.rmtree(previous, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sibling(path: Path, state: str) -> Path:
+    path = path.absolute()
+    return path.with_name(f".{path.name}.{state}")
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

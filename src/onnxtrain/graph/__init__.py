@@ -1,0 +1,1 @@
+"""Loading, normalising and saving graphs, and the expressions that rules are written in."""

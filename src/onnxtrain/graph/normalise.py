@@ -1,0 +1,121 @@
+"""One form for every file, so that rules need not know how an exporter spelled things."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph import editing
+from onnxtrain.graph.dims import Dim, fresh_symbol
+from onnxtrain.graph.inference import annotate
+from onnxtrain.graph.storage import name_of, tensor_of
+
+OPSET = 21
+"""Older graphs are converted to this opset."""
+
+_HIDDEN = "hidden.from.converter"
+
+
+def lift_constants(model: ir.Model) -> None:
+    """Make an initializer of each `Constant` node."""
+    model.ir_version = max(model.ir_version, 4)  # Before it, initializers had to be inputs too.
+    for graph in model.graphs():
+        for node in list(graph):
+            output = node.outputs[0] if node.op_type == "Constant" else None
+            if output is None or output.is_graph_output() or "sparse_value" in node.attributes:
+                continue
+            tensor = ir.convenience.get_const_tensor(output)
+            assert tensor is not None
+            value = ir.val(output.name, tensor.dtype, tensor.shape, const_value=tensor)
+            output.replace_all_uses_with(value)
+            graph.remove(node, safe=True)
+            graph.register_initializer(value)
+
+
+def normalise(
+    model: ir.Model,
+    variables: Collection[str] = (),
+    shapes: Mapping[str, Sequence[Dim]] | None = None,
+) -> ir.Model:
+    """A copy at a recent opset, without functions, in which every value has a proven type.
+
+    The weights named in `variables` become inputs. `shapes` vouches for the shapes of inputs.
+    """
+    origin = model.meta.get("origin")
+    model = model.clone()
+    model.opset_imports.setdefault("", OPSET)
+    if model.functions:
+        passes.InlinePass()(model)
+    model.graph.sort()
+    if editing.opset_of(model) < OPSET:
+        model = _upgraded(model)
+    model.meta["origin"] = origin
+    editing.allow_fused_operators(model)
+    lift_constants(model)
+    graph = model.graph
+    for value in graph.inputs:
+        # Exporters give one name to sizes that differ, so each input gets symbols of its own.
+        if shapes and value.name in shapes:
+            value.shape = ir.Shape(shapes[value.name])
+        elif value.shape is not None:
+            dims = [d if isinstance(d, int) and d >= 0 else fresh_symbol() for d in value.shape]
+            value.shape = ir.Shape(dims)
+    for name, value in list(graph.initializers.items()):
+        if value in graph.inputs:
+            graph.inputs.remove(value)
+        value.dtype, value.shape = tensor_of(value).dtype, ir.Shape(tensor_of(value).shape)
+        if name in variables:
+            del graph.initializers[name]
+            value.const_value = None
+            graph.inputs.append(value)
+    for node in graph.all_nodes():
+        _make_exact(node)
+    annotate(graph, editing.opset_of(model))
+    return model
+
+
+def _make_exact(node: ir.Node) -> None:
+    if node.op_type == "MatMulNBits":
+        # Level 4 rounds activations to int8, which moves gradients by several percent.
+        node.attributes.pop("accuracy_level", None)
+    elif node.op_type == "GroupQueryAttention":
+        # A window-sized cache cannot be empty, and training starts every row from nothing.
+        node.attributes.pop("sliding_window_cache", None)
+
+
+def _upgraded(model: ir.Model) -> ir.Model:
+    # The converter copies its whole input, so it sees large weights as inputs only.
+    graph = model.graph
+    weights = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = tensor_of(value)
+        if tensor.size > 64:
+            weights[name] = tensor
+            del graph.initializers[name]
+            value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape)
+            if value not in graph.inputs:
+                graph.inputs.append(value)
+    # It also refuses the operators that the runtime adds to the standard domain.
+    model.opset_imports[_HIDDEN] = 1
+    for node in graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, editing.opset_of(model)):
+            node.domain = _HIDDEN
+    model.ir_version = max(model.ir_version, 4)
+    try:
+        proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), OPSET)
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        raise OnnxTrainError(
+            f"The model's opset {editing.opset_of(model)} cannot be converted to {OPSET}: "
+            f"{error}\nExport it again at a newer opset."
+        ) from error
+    model = ir.serde.deserialize_model(proto)
+    del model.opset_imports[_HIDDEN]
+    for node in model.graph.all_nodes():
+        node.domain = "" if node.domain == _HIDDEN else node.domain
+    for value in model.graph.inputs:
+        if value.name in weights:
+            value.const_value = weights[name_of(value)]
+            model.graph.register_initializer(value)
+    return model

@@ -1,0 +1,152 @@
+"""Loading and saving models. External weights stay in their file, mapped read-only."""
+
+import os
+import tempfile
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.files import StrPath
+
+Array = NDArray[Any]
+ModelLike = StrPath | onnx.ModelProto | ir.Model
+
+_SINGLE_FILE_BYTES = 1 << 30  # Well under protobuf's limit of 2 GB.
+_FETCH_AGAIN = "Download or copy it again."
+
+
+def load(model: ModelLike) -> ir.Model:
+    """A private copy of the model's structure, which shares weights with the source."""
+    origin = None
+    if isinstance(model, ir.Model):
+        loaded = model.clone()
+    elif isinstance(model, onnx.ModelProto):
+        loaded = ir.serde.deserialize_model(model)
+    elif isinstance(model, str | os.PathLike):
+        origin = Path(model)
+        loaded = _read(origin)
+        loaded.meta["origin"] = origin
+    else:
+        raise OnnxTrainError(
+            f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
+        )
+    weights = _WeightReader(origin)
+    for graph in loaded.graphs():
+        for value in graph.initializers.values():
+            value.const_value = weights.read(tensor_of(value))
+        for node in graph:
+            for name, attribute in node.attributes.items():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, weights.read(attribute.value))
+    if origin:
+        loaded.meta["weight_files"] = sorted(weights.mapped)
+    return loaded
+
+
+def save(model: ir.Model, path: StrPath, *, external: bool = False) -> None:
+    """Write the model, with its weights in `NAME.data` if asked or if they are large."""
+    path = Path(path)
+    size = sum(tensor_of(value).nbytes for value in model.graph.initializers.values())
+    data = f"{path.name}.data" if external or size > _SINGLE_FILE_BYTES else None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Writing in place would corrupt a file that this model's own weights are mapped from.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as scratch:
+        ir.save(model, Path(scratch, path.name), format="protobuf", external_data=data)
+        for file in sorted(Path(scratch).iterdir(), reverse=True):
+            file.replace(path.parent / file.name)
+
+
+def tensor_of(value: ir.Value) -> ir.TensorProtocol:
+    assert value.const_value is not None, f"{value.name} is not a constant"
+    return value.const_value
+
+
+def name_of(value: ir.Value) -> str:
+    assert value.name is not None
+    return value.name
+
+
+def _read(path: Path) -> ir.Model:
+    try:
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise OnnxTrainError(
+            f"{path}: {error.strerror}. Give the path of an .onnx file."
+        ) from error
+    except DecodeError:
+        proto = onnx.ModelProto()
+    # The opsets are stored last, so a file that was cut between two fields lacks them.
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise OnnxTrainError(f"{path} is truncated, or is not an ONNX model. {_FETCH_AGAIN}")
+    return ir.serde.deserialize_model(proto)
+
+
+class _WeightReader:
+    """Turns stored tensors into arrays, mapping each weight file once."""
+
+    def __init__(self, origin: Path | None) -> None:
+        self._origin = origin
+        self.mapped: dict[Path, Array] = {}
+
+    def read(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.ExternalTensor):
+            return _from_bytes(self._external_bytes(tensor), tensor)
+        if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype != ir.DataType.STRING:
+            # One tensor that points into the parsed file would keep all of that file alive.
+            return _from_bytes(np.frombuffer(tensor.tobytes(), np.uint8), tensor)
+        return tensor
+
+    def _external_bytes(self, tensor: ir.ExternalTensor) -> Array:
+        path = self._locate(tensor)
+        start = tensor.offset or 0
+        end = start + tensor.nbytes
+        try:
+            size = path.stat().st_size
+            if size < end:
+                raise OnnxTrainError(
+                    f"{path} is truncated: it has {size:,} bytes, and the weight "
+                    f"{tensor.name} ends at byte {end:,}. {_FETCH_AGAIN}"
+                )
+            if path not in self.mapped:
+                self.mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+        except OSError as error:
+            raise OnnxTrainError(
+                f"{path}: {error.strerror}. It holds the model's weights. {_FETCH_AGAIN}"
+            ) from error
+        return self.mapped[path][start:end]
+
+    def _locate(self, tensor: ir.ExternalTensor) -> Path:
+        if self._origin is None and not tensor.base_dir:
+            raise OnnxTrainError(
+                f"The weight {tensor.name} is in a separate file, and this model does not say "
+                "which folder it came from. Pass the model's path instead."
+            )
+        folder = self._origin.parent if self._origin else Path(tensor.base_dir)
+        location = PurePath(tensor.location)
+        path = folder / location
+        # The Hub's cache links each file of a snapshot to REPOSITORY/blobs.
+        stores = [up.parent / "blobs" for up in path.absolute().parents if up.name == "snapshots"]
+        if location.is_absolute() or not any(
+            path.resolve().is_relative_to(allowed.resolve()) for allowed in [folder, *stores]
+        ):
+            raise OnnxTrainError(
+                f"{self._origin or folder}: the weight {tensor.name} points to {location}, which "
+                "lies outside the model's folder. Copy the weights into that folder."
+            )
+        return path
+
+
+def _from_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
+    shape = ir.Shape(like.shape)
+    if data.size != like.nbytes:
+        raise OnnxTrainError(f"The weight {like.name} does not fill its shape. {_FETCH_AGAIN}")
+    if like.dtype.bitwidth < 8:
+        return ir.PackedTensor(data, like.dtype, shape=shape, name=like.name)
+    array = data.view(like.dtype.numpy()).reshape(shape.numpy())
+    return ir.Tensor(np.require(array, requirements="A"), like.dtype, name=like.name)

@@ -1,0 +1,153 @@
+"""A graph as a chain of stages, and the schedule that runs them forwards and backwards."""
+
+import enum
+from collections import ChainMap
+from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.autodiff.driver import Blocker, backpropagate, blocked, cut_off, is_float, varying
+from onnxtrain.errors import GradientError, OnnxTrainError, listing
+from onnxtrain.graph.expression import Builder, Tensor
+from onnxtrain.graph.inference import is_unknown_to_runtime
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.graph.walk import downstream, label_of, made_by, nodes_for, operator_of
+from onnxtrain.runtime.stage import Stage, Template
+from onnxtrain.transforms import stages as staging
+
+
+class Keep(enum.Enum):
+    """What a forward pass keeps for the backward pass."""
+
+    NOTHING = enum.auto()
+    INPUTS = enum.auto()
+    """Each stage's inputs. Its forward pass runs again just before its backward pass."""
+    ACTIVATIONS = enum.auto()
+
+
+@dataclass
+class Tape:
+    """What one forward pass kept, by stage. The backward pass uses it up."""
+
+    keep: Keep
+    stages: list[dict[str, Array]]
+
+    def copy(self) -> "Tape":
+        return Tape(self.keep, list(self.stages))
+
+
+class Program:
+    """Computes `outputs` from `inputs` in a prepared model, and gradients for `wrt`.
+
+    Any other input of the graph is a parameter: the caller passes it to both passes.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        wrt: Collection[ir.Value],
+    ) -> None:
+        self._origin = model.meta.get("origin") or "The model"
+        self._opsets = dict(model.opset_imports)
+        self._nodes = nodes_for(outputs, set(inputs), pace=model.graph)
+        self._graphs = staging.cut(self._nodes, set(inputs), outputs, staging.STAGE_WEIGHTS)
+        self._live = varying(self._nodes, wrt)
+        self._refusal: GradientError | None = None
+        self.output_names = [name_of(value) for value in outputs]
+        seeded = [value for value in outputs if is_float(value) and value in self._live]
+        self._stages, self.reached = self._differentiate(seeded)
+        self._barred: set[str] = set()
+        if any(stage.blocked for stage in self._stages):
+            blockers = self._blockers(seeded, wrt)
+            self._refusal = blocked(blockers, self._origin)
+            # An output beyond a blocker does no harm until it is given a gradient.
+            beyond = downstream(self._nodes, made_by(blocker.node for blocker in blockers))
+            if beyond.issuperset(seeded):
+                raise self._refusal
+            self._barred = {name_of(value) for value in beyond.intersection(seeded)}
+            self._stages, self.reached = self._differentiate([v for v in seeded if v not in beyond])
+        self._seeded = {name_of(value) for value in seeded}
+        self._wrt = {name_of(value) for value in wrt}
+        self._refuse_unknown_operators()
+        for stage in self._stages:
+            stage.load()
+        self._last_reader = {
+            name: index for index, stage in enumerate(self._stages) for name in stage.input_names
+        }
+
+    def require_gradients(self, values: Collection[ir.Value]) -> None:
+        """Fail unless a gradient reaches each of these values."""
+        if missed := [value for value in values if value not in self.reached]:
+            raise self._refusal or cut_off(self._nodes, missed)
+
+    def saved_bytes(self, size: int) -> list[int]:
+        return [stage.saved_bytes(size) for stage in self._stages]
+
+    def forward(
+        self, inputs: Mapping[str, Array], parameters: MutableMapping[str, Array], keep: Keep
+    ) -> tuple[dict[str, Array], Tape]:
+        values, tape = dict(inputs), Tape(keep, [])
+        for index, stage in enumerate(self._stages):
+            save = keep is Keep.ACTIVATIONS and bool(stage.reached)
+            outputs, saved = stage.forward(ChainMap(values, parameters), save=save)
+            if keep is Keep.INPUTS and stage.reached:
+                saved = {name: values[name] for name in stage.input_names}
+            tape.stages.append(saved)
+            for name in stage.input_names:
+                if self._last_reader[name] == index and name not in self.output_names:
+                    del values[name]
+            values |= outputs
+        return {name: values[name] for name in self.output_names}, tape
+
+    def backward(
+        self,
+        tape: Tape,
+        output_gradients: Mapping[str, Array],
+        parameters: MutableMapping[str, Array],
+        into: Mapping[str, Array],
+    ) -> dict[str, Array]:
+        """Add gradients to those arrays of `into` that have their names, and return the rest."""
+        if self._refusal and not self._barred.isdisjoint(output_gradients):
+            raise self._refusal
+        pending = {name: dy for name, dy in output_gradients.items() if name in self._seeded}
+        results: dict[str, Array] = {}
+        for stage in reversed(self._stages):
+            saved = tape.stages.pop()
+            arrived = {name: pending.pop(name) for name in stage.output_names if name in pending}
+            if not arrived or not stage.reached:
+                continue
+            if tape.keep is Keep.INPUTS:
+                _, saved = stage.forward(ChainMap(saved, parameters), save=True)
+            for name, share in stage.backward(parameters, saved, arrived).items():
+                if name in into:
+                    into[name][...] += share
+                else:
+                    totals = results if name in self._wrt else pending
+                    totals[name] = totals[name] + share if name in totals else share
+        return results
+
+    def _differentiate(self, seeded: Collection[ir.Value]) -> tuple[list[Stage], set[ir.Value]]:
+        templates: dict[Hashable, Template] = {}
+        stages, reached = [], set(seeded)
+        for graph in reversed(self._graphs):
+            stages.append(Stage(graph, reached, self._live, self._opsets, templates))
+            reached.update(stages[-1].reached)
+        return stages[::-1], reached
+
+    def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
+        # A shared template knows only its first stage's nodes, so this walks the whole graph.
+        builder = Builder(self._opsets[""])
+        seeds = [(value, Tensor(builder, value)) for value in seeded]
+        return backpropagate(builder, self._nodes, seeds, wrt)[1]
+
+    def _refuse_unknown_operators(self) -> None:
+        unknown = [node for node in self._nodes if is_unknown_to_runtime(node)]
+        if unknown:
+            found = listing(f"{operator_of(node)} ({label_of(node)})" for node in unknown)
+            raise OnnxTrainError(
+                f"{self._origin}: onnxruntime has no such operator: {found}. "
+                "Upgrade onnxruntime, or export the model without it."
+            )

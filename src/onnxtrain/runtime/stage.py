@@ -1,0 +1,201 @@
+"""One stage's two passes. Stages that differ only in their weights share their sessions."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxtrain.autodiff.derivative import Derivative, Pass
+from onnxtrain.autodiff.registry import UnsupportedError, rule_for
+from onnxtrain.graph.dims import dims_of
+from onnxtrain.graph.editing import stand_ins
+from onnxtrain.graph.expression import new_name
+from onnxtrain.graph.serialise import to_proto
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.graph.walk import INTERNAL, free_values, made_by, reads
+from onnxtrain.runtime.session import Session, feedable
+from onnxtrain.transforms.stages import StageGraph
+
+_EMBEDDED_BYTES = 128
+"""Larger constants are fed to a session, so that it holds no copy of them."""
+
+
+class Template:
+    """The sessions of a stage, under the names of the first stage of its kind."""
+
+    def __init__(
+        self,
+        graph: StageGraph,
+        seeded: Sequence[ir.Value],
+        wrt: Sequence[ir.Value],
+        opsets: Mapping[str, int],
+    ) -> None:
+        self.graph, self._opsets = graph, opsets
+        self.fed = _fed(graph)
+        self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, opsets[""])
+        self._backward: dict[frozenset[ir.Value], tuple[list[ir.Value], Session | None]] = {}
+
+    @functools.cached_property
+    def forward(self) -> Session:
+        """Returns the stage's outputs, then the saved values that are not its inputs."""
+        return self._load(self.derivative.forward(self.graph.outputs), self.fed)
+
+    def backward(self, seeded: Sequence[ir.Value]) -> tuple[list[ir.Value], Session | None]:
+        """The values that get a gradient from these outputs, and the session that returns them."""
+        key = frozenset(seeded)
+        if key not in self._backward:
+            reached, graph = self.derivative.backward(seeded)
+            given = {*self.fed, *self.derivative.saved, *self.derivative.seeds.values()}
+            self._backward[key] = reached, self._load(graph, given) if reached else None
+        return self._backward[key]
+
+    def _load(self, graph: Pass, given: Collection[ir.Value]) -> Session:
+        nodes = list(graph.nodes)
+        # An output must be a node's, and each must be an array of its own.
+        outputs: list[ir.Value] = []
+        unclaimed = set(made_by(nodes))
+        for value in graph.outputs:
+            if value not in unclaimed:
+                copy = ir.val(new_name("copy"), type=value.type, shape=value.shape)
+                nodes.append(ir.node("Identity", [value], outputs=[copy]))
+                value = copy
+            unclaimed.discard(value)
+            outputs.append(value)
+        inputs = [value for value in free_values(nodes) if value in given]
+        lowered = [new for node in nodes for new in _lowered(node, self._opsets[""])]
+        return Session(to_proto(lowered, inputs, outputs, self._opsets))
+
+
+class Stage:
+    """A template, with this stage's own weights and its own names for what enters and leaves."""
+
+    def __init__(
+        self,
+        graph: StageGraph,
+        seeded: Collection[ir.Value],
+        live: Collection[ir.Value],
+        opsets: Mapping[str, int],
+        templates: dict[Hashable, Template],
+    ) -> None:
+        fed = _fed(graph)
+        seeds = [value for value in graph.outputs if value in seeded]
+        wrt = [value for value in fed if value in live]
+        key = _signature(graph, seeds, wrt)
+        if key not in templates:
+            templates[key] = Template(graph, seeds, wrt, opsets)
+        self._template = template = templates[key]
+        theirs, ours = [*template.fed, *template.graph.outputs], [*fed, *graph.outputs]
+        self._own = dict(zip(theirs, ours, strict=True))
+        self._variables = {
+            name_of(their): name_of(our)
+            for their, our in zip(template.fed, fed, strict=True)
+            if our.const_value is None
+        }
+        self._weights = {
+            name_of(their): feedable(our.const_value)
+            for their, our in zip(template.fed, fed, strict=True)
+            if our.const_value is not None
+        }
+        self.input_names = [name_of(value) for value in graph.inputs]
+        self.output_names = [name_of(value) for value in graph.outputs]
+        self.reached = [self._own[value] for value in template.derivative.reached]
+        self.blocked = bool(template.derivative.blockers)
+
+    def load(self) -> None:
+        """Create the sessions now, so that a fault shows before any training."""
+        _ = self._template.forward, self._template.backward(list(self._template.derivative.seeds))
+
+    def saved_bytes(self, size: int) -> int:
+        """Roughly what `forward` saves, if a value's open dimensions multiply to `size`."""
+        total = 0
+        for value in self._template.derivative.saved:
+            dims = dims_of(value) or ()
+            fixed = [dim for dim in dims if isinstance(dim, int)]
+            total += 4 * math.prod(fixed) * (size if len(fixed) < len(dims) else 1)
+        return total
+
+    def forward(
+        self, values: Mapping[str, Array], *, save: bool
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The outputs, and what `backward` needs. `values` has the inputs and the parameters."""
+        session, feeds = self._template.forward, self._feeds(values)
+        names = session.output_names[: len(self.output_names)]
+        results = session.run(feeds, None if save else names)
+        outputs = {our: results[their] for our, their in zip(self.output_names, names, strict=True)}
+        results |= feeds
+        kept = map(name_of, self._template.derivative.saved if save else [])
+        return outputs, {name: results[name] for name in kept}
+
+    def backward(
+        self,
+        parameters: Mapping[str, Array],
+        saved: Mapping[str, Array],
+        gradients: Mapping[str, Array],
+    ) -> dict[str, Array]:
+        """The gradients of inputs and parameters, from those of any of the outputs."""
+        seeds = self._template.derivative.seeds
+        dys = {v: gradients[name] for v in seeds if (name := self._own[v].name) in gradients}
+        reached, session = self._template.backward(list(dys))
+        if session is None:
+            return {}
+        feeds = self._feeds(parameters) | dict(saved)
+        results = session.run(feeds | {name_of(seeds[value]): dy for value, dy in dys.items()})
+        return {name_of(self._own[v]): g for v, g in zip(reached, results.values(), strict=True)}
+
+    def _feeds(self, values: Mapping[str, Array]) -> dict[str, Any]:
+        variables = self._variables.items()
+        return self._weights | {their: values[our] for their, our in variables if our in values}
+
+
+def _fed(graph: StageGraph) -> list[ir.Value]:
+    return [
+        value
+        for value in free_values(graph.nodes, graph.outputs)
+        if value.const_value is None or value.const_value.nbytes > _EMBEDDED_BYTES
+    ]
+
+
+def _lowered(node: ir.Node, opset: int) -> list[ir.Node]:
+    # MatMulNBits is fast only on a private, prepacked copy of its weight. Its formula reads the
+    # mapped file instead.
+    rule = rule_for(node)
+    if rule and rule.formula and (node.domain == INTERNAL or node.op_type == "MatMulNBits"):
+        with contextlib.suppress(UnsupportedError):
+            return stand_ins(node, rule.formula, opset)
+    return [node]
+
+
+def _signature(graph: StageGraph, seeded: Sequence[ir.Value], wrt: Sequence[ir.Value]) -> Hashable:
+    """Equal for two stages only if one's sessions compute the other."""
+    free = free_values(graph.nodes, graph.outputs)
+    fed = set(_fed(graph))
+    number = {value: index for index, value in enumerate([*free, *made_by(graph.nodes)])}
+    symbols: dict[str, str] = {}
+
+    def describe(value: ir.Value) -> Hashable:
+        if value not in fed and value.const_value is not None:
+            return value.dtype, dims_of(value), value.const_value.tobytes()
+        dims = dims_of(value)
+        return str(value.type), dims and tuple(
+            symbols.setdefault(d, f"n{len(symbols)}") if isinstance(d, str) else d for d in dims
+        )
+
+    def numbers(values: Sequence[ir.Value | None]) -> Hashable:
+        return tuple(None if value is None else number.get(value) for value in values)
+
+    nodes = tuple(
+        (
+            node.op_identifier(),
+            numbers([*node.inputs, *reads(node), *node.outputs]),
+            tuple(
+                ir.serde.serialize_attribute(a).SerializeToString()
+                for a in node.attributes.values()
+            ),
+        )
+        for node in graph.nodes
+    )
+    roles = tuple(map(numbers, (graph.inputs, graph.outputs, seeded, wrt)))
+    return tuple(map(describe, number)), nodes, roles

@@ -1,0 +1,1 @@
+"""Whole jobs: a model folder, data, a loss and an export."""

@@ -1,0 +1,151 @@
+"""Optimizers and clipping, with PyTorch's rules and defaults."""
+
+import abc
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from onnxtrain.errors import GradientError, OnnxTrainError, listing
+from onnxtrain.graph.storage import Array
+
+_CHUNK = 1 << 16
+"""Elements updated at a time, so that every pass over them stays in the cache."""
+
+
+class Trainable(Protocol):
+    parameters: dict[str, Array]
+    gradients: dict[str, Array]
+
+
+class _Optimizer(abc.ABC):
+    def __init__(
+        self,
+        module: Trainable,
+        lr: float | Callable[[int], float],
+        slots: list[str],
+        **rates: float,
+    ) -> None:
+        for name, rate in {"lr": lr(0) if callable(lr) else lr, **rates}.items():
+            if not 0 <= rate < math.inf:
+                raise OnnxTrainError(f"`{name}` must be zero or positive, not {rate}.")
+        if not module.parameters:
+            raise OnnxTrainError("The module has no parameters. Give it `trainable` or `lora`.")
+        self.lr = lr
+        self._module, self._slots, self._steps = module, slots, 0
+        self._state = {
+            f"{name}/{slot}": np.zeros(parameter.shape, parameter.dtype)
+            for name, parameter in module.parameters.items()
+            for slot in slots
+        }
+
+    def step(self) -> None:
+        """Update the parameters from their gradients, which are not cleared."""
+        gradients = self._module.gradients
+        if broken := [name for name, array in gradients.items() if not np.isfinite(array).all()]:
+            raise GradientError(
+                f"The gradient of {listing(broken, 3)} is not finite, so nothing was updated. "
+                "Lower the learning rate, or check the inputs."
+            )
+        lr = self.lr(self._steps) if callable(self.lr) else self.lr
+        self._steps += 1
+        parameters = self._module.parameters
+        for name in parameters:
+            # An array that the user put in may be a view that cannot be updated through a flat one.
+            parameters[name] = np.require(parameters[name], requirements="CW")
+            state = [self._state[f"{name}/{slot}"] for slot in self._slots]
+            for chunk in _chunks(parameters[name], gradients[name], *state):
+                self._update(lr, *chunk)
+
+    def state_dict(self) -> dict[str, Array]:
+        """The optimizer's own arrays, not copies, in a form that safetensors can store."""
+        return {"steps": np.array(self._steps), **self._state}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        shapes = {name: array.shape for name, array in self.state_dict().items()}
+        if {name: array.shape for name, array in state.items()} != shapes:
+            raise OnnxTrainError("This state belongs to another optimizer, or to other parameters.")
+        self._steps = int(state["steps"])
+        for name, array in self._state.items():
+            array[...] = state[name]
+
+    @abc.abstractmethod
+    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None: ...
+
+
+class AdamW(_Optimizer):
+    """Adam with decoupled weight decay. `lr` is a number, or a `Schedule` or other function."""
+
+    def __init__(
+        self,
+        module: Trainable,
+        lr: float | Callable[[int], float] = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        if not all(0 <= beta < 1 for beta in betas):
+            raise OnnxTrainError(f"`betas` must be at least 0 and less than 1, not {betas}.")
+        super().__init__(module, lr, ["mean", "square"], eps=eps, weight_decay=weight_decay)
+        self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
+
+    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
+        mean, square = state
+        first, second = self._betas
+        mean *= first
+        mean += (1 - first) * gradient
+        square *= second
+        square += (1 - second) * gradient * gradient
+        correction = math.sqrt(1 - second**self._steps)
+        change = np.sqrt(square)
+        change += self._eps * correction
+        np.divide(mean, change, out=change)
+        change *= lr * correction / (1 - first**self._steps)
+        if self._weight_decay:
+            parameter *= 1 - lr * self._weight_decay
+        parameter -= change
+
+
+class SGD(_Optimizer):
+    """Gradient descent with optional momentum. `lr` is as for `AdamW`."""
+
+    def __init__(
+        self,
+        module: Trainable,
+        lr: float | Callable[[int], float] = 1e-3,
+        *,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+    ) -> None:
+        slots = ["velocity"] if momentum else []
+        super().__init__(module, lr, slots, momentum=momentum, weight_decay=weight_decay)
+        self._momentum, self._weight_decay = momentum, weight_decay
+
+    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
+        if self._weight_decay:
+            gradient = gradient + self._weight_decay * parameter
+        for velocity in state:
+            velocity *= self._momentum
+            velocity += gradient
+            gradient = velocity
+        parameter -= lr * gradient
+
+
+def clip_grad_norm(module: Trainable, max_norm: float) -> float:
+    """Scale all gradients so that their joint norm is at most `max_norm`. Returns the old norm."""
+    if not max_norm > 0:
+        raise OnnxTrainError(f"`max_norm` must be positive, not {max_norm}.")
+    chunks = (chunk for gradient in module.gradients.values() for (chunk,) in _chunks(gradient))
+    norm = math.sqrt(math.fsum(np.square(chunk, dtype=np.float64).sum() for chunk in chunks))
+    if max_norm < norm < math.inf:
+        for gradient in module.gradients.values():
+            gradient *= max_norm / (norm + 1e-6)
+    return norm
+
+
+def _chunks(*arrays: Array) -> Iterator[list[Array]]:
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _CHUNK):
+        yield [array[start : start + _CHUNK] for array in flat]

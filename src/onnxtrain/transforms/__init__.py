@@ -1,0 +1,1 @@
+"""Graph to graph: LoRA, unpacking, merging, losses and token packing."""

@@ -1,0 +1,104 @@
+"""Finding the products of activations with a stored matrix."""
+
+import itertools
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.graph.dims import known
+from onnxtrain.graph.storage import tensor_of
+from onnxtrain.transforms.weights import weights_of
+
+_PACKED_LAYERS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One layer's columns of a product's output."""
+
+    name: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    node: ir.Node
+    name: str
+    weight: ir.Value
+    inputs: int
+    outputs: int
+    stored_by_output: bool
+    """Whether the stored matrix is `[outputs, inputs]`."""
+
+    @property
+    def precision(self) -> ir.DataType:
+        """The type of the activations, read off whatever gives the matrix its float type."""
+        value = self.node.inputs[2 if self.node.op_type == "MatMulNBits" else 1]
+        while value is not None and (node := value.producer()) is not None:
+            if node.op_type == "Cast":
+                return ir.DataType(node.attributes["to"].as_int())
+            value = node.inputs[1 if node.op_type == "DequantizeLinear" else 0]
+        assert value is not None
+        return tensor_of(value).dtype
+
+    @property
+    def parts(self) -> list[Part]:
+        """The layers that were packed into this one, or else just itself."""
+        scope, dot, last = self.name.rpartition(".")
+        names = _PACKED_LAYERS.get(last, ())
+        widths = _widths(self.node.outputs[0], self.outputs) if names else []
+        if not names or len(widths) != len(names):
+            return [Part(self.name, 0, self.outputs)]
+        spans = itertools.pairwise([0, *itertools.accumulate(widths)])
+        return [Part(scope + dot + name, *span) for name, span in zip(names, spans, strict=True)]
+
+
+def linears_of(graph: ir.Graph) -> list[Linear]:
+    names = {weight.value: weight.name.removesuffix(".weight") for weight in weights_of(graph)}
+    linears = []
+    for node in graph:
+        if node.op_type not in ("MatMul", "Gemm", "MatMulNBits"):
+            continue
+        weight, flipped = _stored(node.inputs[1])
+        if weight is None or weight not in names or node.attributes.get_int("transA"):
+            continue
+        if node.op_type == "MatMulNBits":
+            sizes = node.attributes["K"].as_int(), node.attributes["N"].as_int()
+            linears.append(Linear(node, names[weight], weight, *sizes, stored_by_output=True))
+        elif len(shape := tensor_of(weight).shape.numpy()) == 2:
+            flipped ^= bool(node.attributes.get_int("transB"))
+            inputs, outputs = shape[::-1] if flipped else shape
+            linears.append(Linear(node, names[weight], weight, inputs, outputs, flipped))
+    return linears
+
+
+def _stored(value: ir.Value | None) -> tuple[ir.Value | None, bool]:
+    flipped = False
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type not in ("Transpose", "DequantizeLinear", "Cast", "Identity"):
+            return None, False
+        if node.op_type == "Transpose":
+            flipped ^= tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
+        value = node.inputs[0]
+    return value, flipped
+
+
+def _widths(output: ir.Value, total: int) -> list[int]:
+    """How the node that takes a packed projection apart divides it."""
+    for node in output.consumers():
+        if node.op_type == "Add":
+            return _widths(node.outputs[0], total)
+        if node.op_type == "GroupQueryAttention":
+            heads, shared = (node.attributes[n].as_int() for n in ("num_heads", "kv_num_heads"))
+            return [total // (heads + 2 * shared) * count for count in (heads, shared, shared)]
+        if node.op_type == "Split":
+            sizes = known(node.inputs[1]) if len(node.inputs) > 1 else None
+            even = [total // len(node.outputs)] * len(node.outputs)
+            return list(
+                node.attributes.get_ints("split", even) if sizes is None else sizes.tolist()
+            )
+    return []

@@ -1,0 +1,186 @@
+"""Computing each distinct token once.
+
+Only attention looks across tokens. Everything else runs on a flat list of distinct real tokens,
+`[1, tokens, ...]`, with an index map on each side of attention.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.autodiff.registry import Gradients, formula, gradient
+from onnxtrain.graph import editing
+from onnxtrain.graph.dims import Dims, dims_of, fresh_symbol, known
+from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
+from onnxtrain.graph.inference import infer
+from onnxtrain.graph.storage import Array
+from onnxtrain.graph.walk import INTERNAL, label_of, nodes_for, per_call, reads
+
+_SPREAD, _COLLECT = f"{INTERNAL}.Spread", f"{INTERNAL}.Collect"
+_MAPS = ("packing/slots", "packing/owners", "packing/repeat_slots", "packing/repeat_tokens")
+_ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Identity"),
+    *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "QuickGelu"),
+}
+_ALONG_ONE_AXIS = {
+    *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization"),
+    *("Split", "Concat"),
+}
+
+
+@dataclass(frozen=True)
+class TokenMap:
+    """Which flat token stands at each place of a batch of right-padded rows."""
+
+    tokens: Array
+    """`[rows, length]` indices into the flat list. Padding points at token 0."""
+    feeds: dict[str, Array]
+
+
+def map_tokens(rows: Sequence[Array], *, share: bool) -> TokenMap:
+    """With `share`, rows that begin alike point at the same tokens."""
+    tokens = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    owners: list[tuple[int, int]] = []
+    repeats: list[tuple[int, int]] = []
+    following: dict[tuple[int, int], int] = {}
+    for row, ids in enumerate(rows):
+        token = -1 if share else -1 - row
+        for position, token_id in enumerate(ids.tolist()):
+            token = following.setdefault((token, token_id), len(owners))
+            (owners if token == len(owners) else repeats).append((row, position))
+            tokens[row, position] = token
+    repeat_slots = np.array(repeats, np.int64).reshape(-1, 2)
+    maps = (
+        np.stack([np.zeros_like(tokens), tokens], -1),
+        np.array([owners], np.int64),
+        repeat_slots,
+        tokens[tuple(repeat_slots.T)],
+    )
+    return TokenMap(tokens, dict(zip(_MAPS, maps, strict=True)))
+
+
+def obstacle(
+    nodes: Sequence[ir.Node], tokens: ir.Value, inputs: Collection[ir.Value]
+) -> str | None:
+    """Why the nodes cannot run on a flat list of `tokens`, or None if that is proved safe."""
+    changing, carrying = per_call(nodes, inputs), {tokens}
+    batch = (dims_of(tokens) or ())[:2]
+    for node in nodes:
+        if carrying.isdisjoint(reads(node)) or node.op_type == "Shape":
+            continue
+        others = changing.intersection(reads(node)) - carrying
+        if not (
+            _is_causal(node, changing) or (not others and _is_tokenwise(node, changing, batch))
+        ):
+            return f"{node.op_type} ({label_of(node)}) may look across tokens"
+        carrying.update(node.outputs)
+    return None
+
+
+def pack(
+    model: ir.Model, start: ir.Value, result: ir.Value, inputs: Collection[ir.Value]
+) -> list[ir.Value]:
+    """Run the tokenwise nodes between `start` and `result` flat, if `obstacle` found nothing.
+
+    Returns the graph's new inputs, which `map_tokens` feeds.
+    """
+    graph, opset = model.graph, editing.opset_of(model)
+    batch = (dims_of(start) or ())[:2]
+    repeats, count = fresh_symbol(), fresh_symbol()
+    shapes = [(*batch, 2), (1, count, 2), (repeats, 2), (repeats,)]
+    maps = [ir.val(name, INT64, shape) for name, shape in zip(_MAPS, shapes, strict=True)]
+    graph.inputs.extend(maps)
+    nodes = nodes_for([result], {*inputs, start}, pace=graph)
+    changing = per_call(nodes, {*inputs, start})
+    carrying, tokenwise = {start}, set()
+    for node in nodes:
+        if not carrying.isdisjoint(reads(node)) and node.op_type != "Shape":
+            carrying.update(node.outputs)
+            if _is_tokenwise(node, changing, batch):
+                tokenwise.add(node)
+
+    flat = {value for node in tokenwise for value in node.outputs}
+    other_layout: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value in carrying and value is not None and (value in flat) != (node in tokenwise):
+                if value not in other_layout:
+                    builder = Builder(opset)
+                    moved = _move(Tensor(builder, value), maps, to_rows=value in flat)
+                    editing.insert(builder.nodes, graph, before=node)
+                    other_layout[value] = moved.value
+                node.replace_input_with(index, other_layout[value])
+        if node in tokenwise:
+            infer(node, opset)
+    return maps
+
+
+def _move(x: Tensor, maps: Sequence[ir.Value], *, to_rows: bool) -> Tensor:
+    indices = [Tensor(x.builder, value) for value in maps]
+    moved = x.op(_SPREAD, *indices) if to_rows else x.op(_COLLECT, indices[1])
+    leading = indices[0 if to_rows else 1].dims
+    assert leading is not None and x.dims is not None
+    moved.value.shape = ir.Shape([*leading[:2], *x.dims[2:]])
+    return moved
+
+
+def _is_causal(node: ir.Node, changing: set[ir.Value]) -> bool:
+    """Whether each token's result depends only on its position and the tokens up to it."""
+    source = node.inputs[0]
+    if node.op_type == "GroupQueryAttention":
+        biased = len(node.inputs) > 10 and node.inputs[10] is not None
+        return bool(node.attributes.get_int("causal", 1)) and not biased
+    if node.op_type in ("Gather", "GatherBlockQuantized"):
+        return source not in changing
+    if node.op_type == "Transpose" and source is not None and (lookup := source.producer()):
+        # A tied embedding is looked up by columns, then transposed.
+        by_columns = lookup.op_type == "Gather" and lookup.attributes.get_int("axis") == 1
+        return by_columns and tuple(node.attributes.get_ints("perm", ())) == (1, 2, 0)
+    return node.op_type == "RotaryEmbedding"
+
+
+def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
+    """Whether the node treats each token of `[rows, length, ...]` alone, and all alike."""
+    moving = [dims_of(value) or () for value in reads(node) if value in changing]
+    fixed = [dims_of(value) for value in reads(node) if value not in changing]
+    rank = len(moving[0])
+    if rank < 3 or any(len(dims) != rank or dims[:2] != batch for dims in moving):
+        return False
+    if node.op_type in ("MatMul", "MatMulNBits", "Reshape") and node.inputs[1] in changing:
+        return False
+    if node.op_type == "MatMul":
+        return len(fixed[0] or ()) == 2
+    if node.op_type == "Reshape":
+        target = known(node.inputs[1])
+        copies = not node.attributes.get_int("allowzero")
+        return copies and target is not None and target[:2].tolist() == [0, 0] and len(target) > 2
+    alike = all(dims is not None and set(dims[: -(rank - 2)]) <= {1} for dims in fixed)
+    if node.op_type in _ALONG_ONE_AXIS:
+        axis = node.attributes.get_int("axis", 0 if node.op_type == "Split" else -1)
+        return alike and axis % rank >= 2
+    return node.op_type == "MatMulNBits" or (alike and node.op_type in _ELEMENTWISE)
+
+
+@formula(_SPREAD, _COLLECT, keep_kernel=True)
+def _gather(node: Node) -> list[Tensor]:
+    return [node.input(0).op("GatherND", node.input(1))]
+
+
+@gradient(_COLLECT)
+def _collect_gradient(node: Node, dy: Tensor) -> Gradients:
+    rows, owners = node.inputs
+    return rows.zeros_like().op("ScatterND", owners, dy)
+
+
+@gradient(_SPREAD)
+def _spread_gradient(node: Node, dy: Tensor) -> Gradients:
+    # No real token attends to padding, so only owners and repeats have a gradient to give.
+    _, _, owners, repeat_slots, repeat_tokens = node.inputs
+    repeated = dy.op("GatherND", repeat_slots).unsqueeze(0)
+    trailing = node.builder.full(repeated.span(2, None).op("Shape"), 1, INT64)
+    targets = repeat_tokens.reshape(1, repeat_tokens.size(0), trailing).expand(repeated.shape)
+    return dy.op("GatherND", owners).op(
+        "ScatterElements", targets, repeated, axis=1, reduction="add"
+    )

@@ -1,0 +1,87 @@
+"""Cutting a graph into stages, at places where few activations cross."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.autodiff.driver import is_float
+from onnxtrain.graph.dims import dims_of
+from onnxtrain.graph.walk import downstream, free_values, made_by, nodes_for, per_call, reads
+
+STAGE_WEIGHTS = 1_500_000
+"""A stage holds at least this many weights: about a layer of a small transformer."""
+
+_LOOKAHEAD = 8
+"""How many more nodes with weights a stage may take in to reach a narrower cut."""
+
+
+@dataclass(frozen=True)
+class StageGraph:
+    """`nodes` has its own copy of whatever it derives from weights alone."""
+
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+
+
+def cut(
+    nodes: Sequence[ir.Node],
+    inputs: Collection[ir.Value],
+    outputs: Sequence[ir.Value],
+    least_weights: int = STAGE_WEIGHTS,
+) -> list[StageGraph]:
+    changing = per_call(nodes, inputs)
+    steps = [node for node in nodes if not changing.isdisjoint(node.outputs)]
+    weights = [_weights_read(node, changing) for node in steps]
+    ends = _ends(weights, _widths(steps, weights), least_weights)
+    stages: list[StageGraph] = []
+    wanted = set(outputs)
+    for start, end in reversed(list(zip([0, *ends], ends, strict=False))):
+        own = set(made_by(steps[start:end]))
+        results = [value for value in made_by(steps[start:end]) if value in wanted]
+        if not stages:  # Outputs that no step makes leave with the last stage.
+            results += [value for value in outputs if value not in changing or value in inputs]
+        members = nodes_for(results, changing - own, pace=steps[start:end])
+        entering = [value for value in free_values(members, results) if value in changing]
+        stages.append(StageGraph(members, entering, list(dict.fromkeys(results))))
+        wanted.update(entering)
+    return stages[::-1]
+
+
+def _weights_read(node: ir.Node, changing: set[ir.Value]) -> int:
+    if node.op_type == "MatMulNBits":
+        return node.attributes["N"].as_int() * node.attributes["K"].as_int()
+    if node.op_type in ("GroupQueryAttention", "RotaryEmbedding"):
+        return 0  # Every layer reads the same rotary tables.
+    shapes = [dims_of(value) or () for value in reads(node) if value not in changing]
+    sizes = [[d for d in dims if isinstance(d, int)] for dims in shapes if len(dims) > 1]
+    return sum(map(math.prod, sizes))
+
+
+def _widths(steps: Sequence[ir.Node], weights: Sequence[int]) -> list[int]:
+    """How many activations cross after each step. Masks and positions pass freely."""
+    weighted = [node for node, count in zip(steps, weights, strict=True) if count]
+    activations = downstream(steps, made_by(weighted))
+    last_use = {value: index for index, node in enumerate(steps) for value in reads(node)}
+    alive: set[ir.Value] = set()
+    widths = []
+    for index, node in enumerate(steps):
+        alive.update(value for value in node.outputs if value in activations and is_float(value))
+        alive = {value for value in alive if last_use.get(value, -1) > index}
+        widths.append(len(alive))
+    return widths
+
+
+def _ends(weights: Sequence[int], widths: Sequence[int], least: int) -> list[int]:
+    weighted = [index for index, count in enumerate(weights) if count]
+    ends, start, held = [], 0, 0
+    for position, index in enumerate(weighted[:-1]):
+        held += weights[index] if index >= start else 0
+        if held >= least:
+            horizon = weighted[min(position + _LOOKAHEAD, len(weighted) - 1)]
+            start = min(range(index, horizon), key=widths.__getitem__) + 1
+            ends.append(start)
+            held = 0
+    return [*ends, len(weights)]

@@ -1,0 +1,96 @@
+"""What is trained in a model, and the graphs for training it and for shipping the result."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.errors import listing
+from onnxtrain.graph import editing
+from onnxtrain.graph.normalise import lift_constants
+from onnxtrain.graph.storage import Array, name_of, tensor_of
+from onnxtrain.transforms import lora as adapting
+from onnxtrain.transforms.linears import linears_of
+from onnxtrain.transforms.precision import HALF, widen
+from onnxtrain.transforms.unpack import unpack
+from onnxtrain.transforms.weights import choose, weights_of
+
+
+class Tuning:
+    """Takes over `model`, which should be a private copy.
+
+    `trainable` holds patterns for `choose`. None stands for every float weight, or for no weight
+    when there is LoRA.
+    """
+
+    def __init__(
+        self, model: ir.Model, trainable: Sequence[str] | None, lora: adapting.LoRA | None
+    ) -> None:
+        self._base = model
+        graph = model.graph
+        lift_constants(model)
+        editing.prune(graph)
+        weights = weights_of(graph)
+        if trainable is None:
+            chosen = [] if lora else [weight for weight in weights if not weight.packed]
+        else:
+            chosen = choose(weights, trainable)
+        self.unpacked = [weight.name for weight in chosen if weight.packed]
+        values = [unpack(graph, weight) if weight.packed else weight.value for weight in chosen]
+        editing.prune(graph)
+        self.weights = {name_of(v): w.name for v, w in zip(values, chosen, strict=True)}
+        """The readable name of each trained weight, by its name in the graph."""
+        self.adapters = adapting.choose_adapters(graph, lora) if lora else {}
+
+    def notice(self) -> str | None:
+        """What the user must be told: training a packed weight changes how it is stored."""
+        if not self.unpacked:
+            return None
+        return (
+            f"Training turns {len(self.unpacked)} packed weights into float ones, which stay "
+            f"float in the exported model: {listing(self.unpacked, 3)}."
+        )
+
+    def initial_parameters(self, seed: int) -> dict[str, Array]:
+        parameters = {}
+        for name in self.weights:
+            tensor = tensor_of(self._base.graph.initializers[name])
+            dtype = np.float32 if tensor.dtype in HALF else None
+            parameters[name] = np.array(tensor.numpy(), dtype, order="C")
+        random = np.random.default_rng(seed)
+        for adapter in self.adapters.values():
+            parameters |= adapter.initial(random)
+        return parameters
+
+    def training_model(self, parameters: Mapping[str, Array]) -> ir.Model:
+        """The model in float32, with an initializer for each parameter."""
+        model = self._base.clone()
+        model.meta["origin"] = self._base.meta.get("origin")
+        widen(model, self.weights)
+        adapting.attach_trainable(model.graph, self.adapters, parameters)
+        return model
+
+    def with_weights(self, parameters: Mapping[str, Array]) -> ir.Model:
+        """The model as it was shipped, with the trained weights and no adapters."""
+        model = self._base.clone()
+        for name in self.weights:
+            value = model.graph.initializers[name]
+            stored = tensor_of(value).dtype.numpy()
+            value.const_value = ir.Tensor(np.asarray(parameters[name], stored), name=name)
+        return model
+
+    def adapter_matrices(self, parameters: Mapping[str, Array]) -> dict[str, Array]:
+        """Each adapter's matrices as a deployed graph reads them, in its layer's precision."""
+        matrices = {}
+        for linear in linears_of(self._base.graph):
+            for part in linear.parts:
+                if part.name in self.adapters:
+                    for name, matrix in self.adapters[part.name].deployed(parameters).items():
+                        matrices[name] = matrix.astype(linear.precision.numpy(), copy=False)
+        return matrices
+
+    def deployed(self, parameters: Mapping[str, Array]) -> ir.Model:
+        """The trained model, with LoRA as unmerged branches."""
+        model = self.with_weights(parameters)
+        adapting.attach_deployed(model.graph, self.adapters, self.adapter_matrices(parameters))
+        return model

@@ -1,0 +1,32 @@
+"""Cases for our own operators, which the stock runtime cannot judge."""
+
+import numpy as np
+import torch
+
+from onnxtrain.transforms import losses  # noqa: F401
+from onnxtrain.transforms.packing import map_tokens
+from rule_cases.case import Case, Const, ints, normal
+
+
+def _cross_entropy(smoothing):
+    def reference(logits, labels):
+        return torch.nn.functional.cross_entropy(
+            logits.movedim(-1, 1), labels, reduction="none", label_smoothing=smoothing
+        )
+
+    inputs = [normal(2, 3, 7), ints([0, 6, 2], [2, 2, 5]), Const(np.float32(smoothing))]
+    return Case("onnxtrain.CrossEntropy", inputs, note=str(smoothing), reference=reference)
+
+
+def _pick(x, places, *_):
+    return x[places[..., 0], places[..., 1]]
+
+
+_MAPS = list(map_tokens([ints(1, 2, 3), ints(1, 2, 4), ints(1, 5, 3)], share=True).feeds.values())
+
+CASES = [
+    _cross_entropy(0.0),
+    _cross_entropy(0.2),
+    Case("onnxtrain.Spread", [normal(1, 6, 4), *_MAPS], reference=_pick),
+    Case("onnxtrain.Collect", [normal(3, 3, 4), _MAPS[1]], reference=_pick),
+]
