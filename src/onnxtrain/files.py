@@ -13,6 +13,10 @@ from onnxtrain.errors import OnnxTrainError
 StrPath = str | os.PathLike[str]
 
 
+class NewerFormatError(OnnxTrainError):
+    """A later release wrote the file."""
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -32,7 +36,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if not isinstance(version, int):
         raise OnnxTrainError(f"{path} has no format_version, so onnxtrain did not write it.")
     if version > newest:
-        raise OnnxTrainError(
+        raise NewerFormatError(
             f"{path} has format version {version}, and this release reads up to {newest}. "
             "Upgrade onnxtrain."
         )

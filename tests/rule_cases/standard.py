@@ -102,6 +102,11 @@ SHAPES = [
     Case("Slice", [normal(4, 5), Const(ints(1, -3)), Const(ints(3, 99))]),
     Case("Slice", [normal(4, 5), ints(1), ints(-1), Const(ints(-1))], note="fed bounds"),
     Case("Slice", [normal(4, 5), *map(Const, map(ints, (-1, -99, 1, -2)))], note="backwards"),
+    Case("Pad", [normal(3, 4), Const(ints(1, -1, 0, 2)), normal()]),
+    *(
+        Case("Pad", [normal(3, 4), ints(2, 1), None, Const(ints(-1))], {"mode": mode})
+        for mode in ("constant", "reflect", "edge", "wrap")
+    ),
     *(
         Case(operator, [normal(2, 3, 4), axes], {"keepdims": keep}, note=f"{name} {keep}")
         for operator in ("ReduceSum", "ReduceMean")

@@ -31,7 +31,7 @@ def infer(node: ir.Node, opset: int) -> None:
     for index, output in enumerate(node.outputs):
         dtype, dims = (results or {}).get(f"y{index}", (0, None))
         if dtype:
-            output.dtype = ir.DataType(dtype)
+            output.type = ir.TensorType(ir.DataType(dtype))
         elif output.type is None and node.inputs and node.inputs[0] is not None:
             output.type = node.inputs[0].type
         output.shape = None

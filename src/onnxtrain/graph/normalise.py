@@ -10,7 +10,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import Dim, fresh_symbol
 from onnxtrain.graph.inference import annotate
-from onnxtrain.graph.storage import name_of, tensor_of
+from onnxtrain.graph.storage import name_of, set_contents, tensor_of
 
 OPSET = 21
 """Older graphs are converted to this opset."""
@@ -65,7 +65,6 @@ def normalise(
     for name, value in list(graph.initializers.items()):
         if value in graph.inputs:
             graph.inputs.remove(value)
-        value.dtype, value.shape = tensor_of(value).dtype, ir.Shape(tensor_of(value).shape)
         if name in variables:
             del graph.initializers[name]
             value.const_value = None
@@ -94,7 +93,7 @@ def _upgraded(model: ir.Model) -> ir.Model:
         if tensor.size > 64:
             weights[name] = tensor
             del graph.initializers[name]
-            value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape)
+            value.const_value = None
             if value not in graph.inputs:
                 graph.inputs.append(value)
     # It also refuses the operators that the runtime adds to the standard domain.
@@ -116,6 +115,6 @@ def _upgraded(model: ir.Model) -> ir.Model:
         node.domain = "" if node.domain == _HIDDEN else node.domain
     for value in model.graph.inputs:
         if value.name in weights:
-            value.const_value = weights[name_of(value)]
+            set_contents(value, weights[name_of(value)])
             model.graph.register_initializer(value)
     return model

@@ -39,7 +39,7 @@ def load(model: ModelLike) -> ir.Model:
     weights = _WeightReader(origin)
     for graph in loaded.graphs():
         for value in graph.initializers.values():
-            value.const_value = weights.read(tensor_of(value))
+            set_contents(value, weights.read(tensor_of(value)))
         for node in graph:
             for name, attribute in node.attributes.items():
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
@@ -65,6 +65,12 @@ def save(model: ir.Model, path: StrPath, *, external: bool = False) -> None:
 def tensor_of(value: ir.Value) -> ir.TensorProtocol:
     assert value.const_value is not None, f"{value.name} is not a constant"
     return value.const_value
+
+
+def set_contents(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    # A new type object, because a clone shares the old one with its source.
+    value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
+    value.shape = ir.Shape(tensor.shape)
 
 
 def name_of(value: ir.Value) -> str:

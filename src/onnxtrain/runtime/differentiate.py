@@ -98,8 +98,6 @@ def prepare_for(
 ) -> tuple[ir.Model, list[ir.Value]]:
     """A prepared copy in which the named initializers are inputs, and `wrt` as its values."""
     lift_constants(source)
-    for value in source.graph.initializers.values():
-        value.dtype = storage.tensor_of(value).dtype
     candidates = [*source.graph.inputs, *source.graph.initializers.values()]
     differentiable(wrt, candidates, "input or initializer")
     prepared = prepare(source, {*wrt, *overridden})

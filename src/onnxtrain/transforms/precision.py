@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.graph.storage import tensor_of
+from onnxtrain.graph.storage import set_contents, tensor_of
 
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
@@ -18,13 +18,13 @@ def widen(model: ir.Model, trained: Collection[str]) -> None:
             _widen_attributes(node)
         for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
             if value.dtype in HALF and value.const_value is None:
-                value.dtype = _FLOAT
+                value.type = ir.TensorType(_FLOAT)
         for name, value in graph.initializers.items():
             tensor = tensor_of(value)
             if tensor.dtype not in HALF:
                 continue
             if name in trained or len(tensor.shape) < 2:
-                value.const_value, value.dtype = _widened(tensor), _FLOAT
+                set_contents(value, _widened(tensor))
             else:
                 wide = ir.val(f"{name}/float", _FLOAT)
                 value.replace_all_uses_with(wide)

@@ -8,7 +8,7 @@ from onnxtrain.autodiff.registry import UnsupportedError, rule_for
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import Dim, dims_of, known
 from onnxtrain.graph.expression import Node, Tensor
-from onnxtrain.graph.inference import annotate
+from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.walk import MICROSOFT
 
@@ -24,6 +24,7 @@ def prepare(
     pending = list(model.graph)[::-1]
     while pending:
         node = pending.pop()
+        infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
         for choose in (_inline_formula, _fuse_silu, _look_up_first, _give_heads_an_axis):
             if (build := choose(node)) is not None:
                 try:
@@ -32,7 +33,6 @@ def prepare(
                     continue  # Reported if a gradient reaches the node.
                 break
     editing.prune(model.graph)
-    annotate(model.graph, opset)
     return model
 
 

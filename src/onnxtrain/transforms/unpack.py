@@ -42,9 +42,6 @@ def dequantized(node: ir.Node) -> Array:
     view = Node(builder, node)
     attributes = {name: view.attribute(name) for name in node.attributes}
     inputs = [view.optional(index) for index in range(len(node.inputs))]
-    for tensor in filter(None, inputs):
-        if (stored := tensor.value.const_value) is not None:
-            tensor.value.dtype, tensor.value.shape = stored.dtype, ir.Shape(stored.shape)
     if node.op_type == "GatherBlockQuantized":
         rows = tensor_of(view.input(2).value).shape.numpy()[view.attribute("gather_axis", 0)]
         inputs[1] = builder.arange(rows)

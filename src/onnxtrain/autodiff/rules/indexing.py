@@ -3,6 +3,8 @@
 Sums use `ScatterElements`: `ScatterND` loses repeated updates when it runs on several threads.
 """
 
+from collections.abc import Callable
+
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.graph.expression import INT64, Node, Tensor
 
@@ -24,6 +26,15 @@ def scatter_add(like: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Te
         )
         .reshape(like.shape)
     )
+
+
+def moved_back(x: Tensor, dy: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """The gradient of any `move` that only copies elements: it is run on their numbers."""
+    numbers = x.builder.arange(x.shape.reduce("ReduceProd", 0))
+    sources = move(numbers.reshape(x.shape))
+    zeros = x.builder.full(numbers.shape, 0, dy.dtype).unsqueeze(0)
+    sums = zeros.op("ScatterElements", sources.rows(0), dy.rows(0), axis=1, reduction="add")
+    return sums.reshape(x.shape)
 
 
 @gradient("Gather")
@@ -51,12 +62,20 @@ def slice_(node: Node, dy: Tensor) -> Gradients:
         before = (first < 0).where(first + length, first).op("Max", 0).op("Min", length)
         after = length - before - node.output.shape.op("Gather", axes)
         return dy.op("Pad", builder.sizes(before, after), None, axes)
-    # Any other slice: find where each element came from by slicing the elements' numbers.
-    numbers = builder.arange(x.shape.reduce("ReduceProd", 0))
-    picked = numbers.reshape(x.shape).op("Slice", starts, ends, axes, steps)
-    zeros = builder.full(numbers.shape, 0, dy.dtype)
-    flat = picked.op("Size").unsqueeze(0)
-    return zeros.op("ScatterElements", picked.reshape(flat), dy.reshape(flat)).reshape(x.shape)
+    return moved_back(x, dy, lambda numbers: numbers.op("Slice", starts, ends, axes, steps))
+
+
+@gradient("Pad", settings=[2])
+def pad(node: Node, dy: Tensor) -> Gradients:
+    x, pads = node.inputs[:2]
+    fill, axes = node.optional(2), node.optional(3)
+    mode = node.attribute("mode", "constant")
+    if mode != "constant":
+        dx = moved_back(x, dy, lambda numbers: numbers.op("Pad", pads, None, axes, mode=mode))
+        return dx, None, fill and fill.zeros_like()
+    border = x.zeros_like().op("Pad", pads, 1, axes)
+    dfill = fill and (dy * border).op("ReduceSum", keepdims=0).reshape_like(fill)
+    return dy.op("Pad", -pads, None, axes), None, dfill
 
 
 def _all_ones(steps: Tensor) -> bool:

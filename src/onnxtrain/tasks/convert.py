@@ -1,0 +1,77 @@
+"""Converting safetensors to an int4 genai folder, once, with the genai builder."""
+
+import hashlib
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import filelock
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.files import new_folder
+
+_NEEDED = ("onnxruntime_genai", "torch", "transformers")
+
+
+def converted(original: Path, notify: Callable[[str], None]) -> Path:
+    """The cached conversion of a Transformers folder, made now if there is none."""
+    import huggingface_hub
+
+    files = sorted(file for file in original.iterdir() if file.suffix == ".safetensors")
+    files += [
+        file for file in (original / "config.json", original / "tokenizer.json") if file.exists()
+    ]
+    identity = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    target = huggingface_hub.cached_assets_path("onnxtrain", "int4", key) / "model"
+    with filelock.FileLock(target.with_suffix(".lock")):
+        if target.exists():
+            return target
+        if not all(map(importlib.util.find_spec, _NEEDED)):
+            raise OnnxTrainError(
+                f"{original} holds safetensors, which must be converted to ONNX first. "
+                "Install the `convert` extra (onnxtrain[convert]), or give an ONNX model."
+            )
+        notify(f"Converting the model to int4, once, into {target}")
+        with new_folder(target) as partial:
+            # A process of its own, so that training never holds PyTorch's memory.
+            command = [sys.executable, "-m", __name__, str(original), str(partial)]
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode:
+                cause = (result.stderr.strip().splitlines() or [f"exit {result.returncode}"])[-1]
+                raise OnnxTrainError(
+                    f"The genai builder could not convert {original}: {cause}\n"
+                    "Give a model that is already in ONNX."
+                )
+    return target
+
+
+def build(
+    original: Path, target: Path, precision: str = "int4", options: Sequence[str] = ()
+) -> None:
+    """Run the builder in this process."""
+    import onnxruntime_genai
+
+    # The builder imports its own parts as top-level modules.
+    folder = str(Path(onnxruntime_genai.__file__).parent / "models")
+    if folder not in sys.path:
+        sys.path.append(folder)
+    import builder
+
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = (None, str(original), str(target), precision, "cpu", f"{scratch}/cache")
+        extra = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
+        config = extra["hf_details"]["hf_config"]
+        rotary = getattr(config, "rope_parameters", None) or {}
+        if config.model_type == "gemma3_text" and "full_attention" in rotary:
+            # Transformers 5 nests these by layer type, and the builder reads the older form.
+            config.rope_local_base_freq = rotary["sliding_attention"]["rope_theta"]
+            config.rope_parameters = rotary["full_attention"]
+        builder.create_model(*arguments, **extra)
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,163 @@
+"""A causal language model's interface: what its inputs mean, and what it ships with."""
+
+import datetime
+import functools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.data.tokenizer import Tokenizer
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.files import write_json
+from onnxtrain.graph import storage
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.tasks.model_folder import GENAI_CONFIG, ModelFolder, fingerprint
+
+IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+_PAST, _PRESENT = "past_key_values.", "present."
+
+
+class Decoder:
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+        self._model = storage.load(folder.graph)
+        graph = self._model.graph
+        self.inputs = {name_of(v): v for v in graph.inputs if not v.is_initializer()}
+        self.caches = {n: n.replace(_PAST, _PRESENT) for n in self.inputs if n.startswith(_PAST)}
+        """The output that follows each cache input."""
+        self._check_interface([name_of(value) for value in graph.outputs])
+        self._genai = folder.config(GENAI_CONFIG)
+        self._original = folder.config("config.json")
+        shipped = self._genai.get("model", {})
+        self.family: str = shipped.get("type") or self._original.get("model_type", "")
+        self.context_length: int | None = shipped.get("context_length") or self._original.get(
+            "max_position_embeddings"
+        )
+        ends = shipped.get("eos_token_id", self._original.get("eos_token_id"))
+        self._stop_ids = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        self.switch_lengths = _switch_lengths(graph)
+        """Rows longer than one of these use other rotary tables."""
+
+    def model(self) -> ir.Model:
+        """A private copy of the graph."""
+        model = self._model.clone()
+        model.meta["origin"] = self.folder.graph
+        return model
+
+    def tokenizer(self, today: datetime.date) -> Tokenizer:
+        return Tokenizer(self.folder.tokenizer, today, self._stop_ids)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint([self.folder.graph, *self._model.meta["weight_files"]])
+
+    def feeds(self, ids: Array, lengths: Array, cached: int = 0) -> dict[str, Array]:
+        """The inputs other than caches, for right-padded rows of these total lengths."""
+        places = np.arange(cached + ids.shape[1])
+        feeds = {
+            IDS: ids,
+            MASK: places < lengths[:, None],
+            POSITIONS: np.broadcast_to(places[cached:], ids.shape),
+        }
+        return {
+            name: np.ascontiguousarray(array, _dtype(self.inputs[name]))
+            for name, array in feeds.items()
+            if name in self.inputs
+        }
+
+    def empty_caches(self, rows: int, names: Collection[str]) -> dict[str, Array]:
+        caches = {}
+        for name in names:
+            value = self.inputs[name]
+            heads, width = self._cache_size(value)
+            # A window-sized cache must have its full size from the start.
+            windows = [
+                node.attributes["local_window_size"].as_int()
+                for node in value.consumers()
+                if node.attributes.get_int("sliding_window_cache")
+            ]
+            caches[name] = np.zeros((rows, heads, max(windows, default=0), width), _dtype(value))
+        return caches
+
+    def write(self, model: ir.Model, target: Path, vocabulary: int) -> None:
+        """Write a genai folder that holds `model` in this one's place."""
+        self.folder.copy_companions(target)
+        config = self._genai or self._describe(vocabulary)
+        name = config.get("model", {}).get("decoder", {}).get("filename", "model.onnx")
+        if config and not self._genai:
+            write_json(target / GENAI_CONFIG, config)
+        storage.save(model, target / Path(name).name, external=True)
+
+    def _check_interface(self, outputs: list[str]) -> None:
+        path = self.folder.graph
+        if IDS not in self.inputs or LOGITS not in outputs:
+            raise OnnxTrainError(
+                f"{path} is not a whole language model, from {IDS} to {LOGITS}: it takes "
+                f"{listing(self.inputs, 3)} and gives {listing(outputs, 3)}. If it was built "
+                "with exclude_embeds or exclude_lm_head, build it again without."
+            )
+        if others := set(self.inputs) - {IDS, MASK, POSITIONS, *self.caches}:
+            raise OnnxTrainError(
+                f"{path} has inputs that a plain decoder does not: {listing(sorted(others))}. "
+                "Train it from Python, with onnxtrain.Module."
+            )
+
+    def _cache_size(self, value: ir.Value) -> tuple[int, int]:
+        _, heads, _, width = value.shape or (None,) * 4
+        shipped = self._genai.get("model", {}).get("decoder", {})
+        heads = heads if isinstance(heads, int) else shipped.get("num_key_value_heads")
+        width = width if isinstance(width, int) else shipped.get("head_size")
+        if not heads or not width:
+            raise OnnxTrainError(
+                f"{self.folder.graph} does not give the size of its cache {value.name}. "
+                f"Put the model's {GENAI_CONFIG} beside it."
+            )
+        return heads, width
+
+    def _describe(self, vocabulary: int) -> dict[str, Any]:
+        """A genai configuration for a bare graph, or nothing if genai could not run it."""
+        if not self.caches or not self._stop_ids or not self.context_length:
+            return {}
+        heads, width = self._cache_size(self.inputs[next(iter(self.caches))])
+        decoder = {
+            "filename": "model.onnx",
+            "head_size": width,
+            "hidden_size": self._original.get("hidden_size", heads * width),
+            "num_attention_heads": self._original.get("num_attention_heads", heads),
+            "num_key_value_heads": heads,
+            "num_hidden_layers": len(self.caches) // 2,
+            "inputs": {name: name for name in (IDS, MASK, POSITIONS) if name in self.inputs}
+            | {"past_key_names": f"{_PAST}%d.key", "past_value_names": f"{_PAST}%d.value"},
+            "outputs": {
+                LOGITS: LOGITS,
+                "present_key_names": f"{_PRESENT}%d.key",
+                "present_value_names": f"{_PRESENT}%d.value",
+            },
+        }
+        model = {
+            "type": "decoder",
+            "vocab_size": vocabulary,
+            "context_length": self.context_length,
+            "eos_token_id": self._stop_ids,
+            "pad_token_id": self._stop_ids[0],
+            "decoder": decoder,
+        }
+        search = {"max_length": self.context_length, "past_present_share_buffer": False}
+        return {"model": model, "search": search}
+
+
+def _dtype(value: ir.Value) -> np.dtype[Any]:
+    return np.dtype((value.dtype or ir.DataType.FLOAT).numpy())
+
+
+def _switch_lengths(graph: ir.Graph) -> list[int]:
+    lengths = []
+    for node in graph:
+        test = node.inputs[0].producer() if node.op_type == "If" and node.inputs[0] else None
+        if test is not None and test.op_type == "Greater" and test.inputs[1] is not None:
+            limit = ir.convenience.get_const_tensor(test.inputs[1])
+            lengths += [] if limit is None else [int(limit.numpy().item())]
+    return sorted(lengths)

@@ -1,0 +1,104 @@
+"""A decoder's graph rebuilt for training: no caches, flat tokens, and the loss in the graph."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph import editing
+from onnxtrain.graph.dims import dims_of, fresh_symbol, known
+from onnxtrain.graph.expression import INT64, Builder, Tensor
+from onnxtrain.graph.inference import annotate
+from onnxtrain.graph.walk import free_values, nodes_for, per_call
+from onnxtrain.tasks.language.decoder import IDS, LOGITS, MASK, POSITIONS
+from onnxtrain.transforms import packing
+from onnxtrain.transforms.losses import cross_entropy
+from onnxtrain.transforms.prepare import prepare
+
+LABELS, SMOOTHING = "loss/labels", "loss/smoothing"
+
+
+@dataclass(frozen=True)
+class TrainingGraph:
+    """The body maps `inputs` to `hidden`. The head maps any selection of its tokens to `losses`."""
+
+    model: ir.Model
+    inputs: list[ir.Value]
+    hidden: ir.Value
+    head_inputs: list[ir.Value]
+    losses: ir.Value
+    vocabulary: int
+    padded_because: str | None
+
+
+def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> TrainingGraph:
+    origin = model.meta["origin"]
+    _keep_only_logits(model.graph)
+    batch = [fresh_symbol(), fresh_symbol()]
+    model = prepare(model, parameters, dict.fromkeys((IDS, MASK, POSITIONS), batch))
+    graph = model.graph
+    logits, nodes = graph.outputs[0], list(graph)
+    used = set(free_values(nodes))
+    inputs = [v for v in graph.inputs if v.name not in parameters and v in used]
+    ids = next(value for value in graph.inputs if value.name == IDS)
+    hidden = _head_input(nodes, logits, inputs)
+    vocabulary = (dims_of(logits) or (None,))[-1]
+    if hidden is not None and len(dims := dims_of(hidden) or ()) == 3:
+        # Whatever the reshapes before it hide, the head reads one vector for each token.
+        hidden.shape = ir.Shape([*batch, dims[2]])
+        annotate(nodes_for([logits], {hidden}), editing.opset_of(model))
+    if hidden is None or packing.obstacle(nodes_for([logits], {hidden}), hidden, [hidden]):
+        raise OnnxTrainError(
+            f"{origin}: {LOGITS} does not come from a linear head that treats each token alike. "
+            "Train this model from Python, with onnxtrain.Module."
+        )
+    assert isinstance(vocabulary, int)
+    because = packing.obstacle(nodes, ids, inputs) if pack else "packing is turned off"
+    inputs += packing.pack(model, hidden if because else ids, logits, inputs)
+    hidden = _head_input(list(graph), logits, inputs)
+    assert hidden is not None
+
+    labels = ir.val(LABELS, INT64, (dims_of(hidden) or ())[:2])
+    smoothing = ir.val(SMOOTHING, logits.dtype, ())
+    builder = Builder(editing.opset_of(model))
+    losses = cross_entropy(*(Tensor(builder, value) for value in (logits, labels, smoothing)))
+    graph.inputs.extend([labels, smoothing])
+    editing.insert(builder.nodes, graph)
+    editing.set_outputs(graph, [losses.value])
+    head_inputs = [hidden, labels, smoothing]
+    return TrainingGraph(model, inputs, hidden, head_inputs, losses.value, vocabulary, because)
+
+
+def _keep_only_logits(graph: ir.Graph) -> None:
+    editing.set_outputs(graph, [value for value in graph.outputs if value.name == LOGITS])
+    for node in graph:
+        if node.op_type == "GroupQueryAttention":
+            node.replace_input_with(3, None)
+            node.replace_input_with(4, None)
+        elif node.op_type == "Unsqueeze" and (whole := _before_pruning(node)) is not None:
+            node.outputs[0].replace_all_uses_with(whole)
+    editing.prune(graph)
+
+
+def _before_pruning(unsqueeze: ir.Node) -> ir.Value | None:
+    """`prune_lm_head` keeps only the last token, and training needs them all."""
+    gather = unsqueeze.inputs[0].producer() if unsqueeze.inputs[0] is not None else None
+    if gather is None or gather.op_type != "Gather" or gather.attributes.get_int("axis") != 1:
+        return None
+    index = known(gather.inputs[1])
+    feeds_head = any(node.op_type.startswith("MatMul") for node in unsqueeze.outputs[0].consumers())
+    return gather.inputs[0] if feeds_head and index is not None and index.tolist() == -1 else None
+
+
+def _head_input(nodes: list[ir.Node], logits: ir.Value, inputs: list[ir.Value]) -> ir.Value | None:
+    """The last value before a matrix product through which everything reaches the logits."""
+    changing = per_call(nodes, inputs)
+    frontier, multiplied = {logits}, False
+    for node in reversed(nodes):
+        if frontier.isdisjoint(node.outputs):
+            continue
+        multiplied |= node.op_type in ("MatMul", "MatMulNBits")
+        frontier = frontier.difference(node.outputs) | changing.intersection(node.inputs)
+        if multiplied and len(frontier) == 1:
+            return frontier.pop()
+    return None

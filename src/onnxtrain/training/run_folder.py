@@ -1,0 +1,92 @@
+"""The folder of one run: its description, log, checkpoints and deployable model."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self._description = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+
+    @property
+    def exists(self) -> bool:
+        return self._description.exists()
+
+    def describe(self) -> dict[str, Any]:
+        if not self.exists:
+            raise OnnxTrainError(
+                f"{self.path} is not a run: it has no run.json. Give the --output of a finetune."
+            )
+        return read_versioned(self._description, FORMAT_VERSION)
+
+    def require_usable(self, *, may_exist: bool) -> None:
+        if self.exists and not may_exist:
+            raise OnnxTrainError(
+                f"{self.path} already holds a run. Pass --resume to continue it or --overwrite "
+                "to replace it, or choose another --output."
+            )
+        if not self.exists and not is_vacant(self.path):
+            raise OnnxTrainError(
+                f"{self.path} is neither empty nor a run. Choose a new or empty --output."
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise OnnxTrainError(
+                f"Another run is using {self.path}. Wait for it, or choose another --output."
+            ) from None
+        with lock:
+            yield
+
+    def clear(self) -> None:
+        for folder in (self.checkpoints, self.model):
+            if folder.exists():
+                shutil.rmtree(folder)
+
+    def begin(self, description: dict[str, Any], metrics_bytes: int) -> None:
+        """Record the run, and drop from the log whatever came after the checkpoint."""
+        write_json(self._description, {"format_version": FORMAT_VERSION, **description})
+        self._metrics.touch()
+        os.truncate(self._metrics, min(metrics_bytes, self._metrics.stat().st_size))
+
+    def log(self, record: dict[str, Any]) -> None:
+        with self._metrics.open("ab") as file:
+            file.write(json.dumps(record).encode() + b"\n")
+
+    def records(self) -> list[dict[str, Any]]:
+        records = []
+        for line in self._metrics.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # A line may have been cut by hand.
+                records.append(json.loads(line))
+        return records
+
+    def settle_log(self) -> int:
+        """Put the log on the disk, and return its length."""
+        with self._metrics.open("ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether the path is free, or a folder with nothing but hidden files."""
+    return not path.exists() or (path.is_dir() and not any(path.glob("[!.]*")))
