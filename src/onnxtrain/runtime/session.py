@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,20 +18,24 @@ PROVIDERS = ["CPUExecutionProvider"]
 
 
 class Session:
-    """Runs a graph exactly as it is written, node by node."""
+    """Runs one of our graphs node by node as it is written, or a file as it would be deployed."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.input_names = [value.name for value in model.graph.input]
-        self.output_names = [value.name for value in model.graph.output]
+    def __init__(self, model: onnx.ModelProto | Path) -> None:
+        is_file = isinstance(model, Path)
+        options = onnxruntime.SessionOptions() if is_file else _options()
+        options.log_severity_level = 4  # Faults arrive as exceptions.
+        source = str(model) if isinstance(model, Path) else model.SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(), _options(), PROVIDERS, enable_fallback=False
+                source, options, PROVIDERS, enable_fallback=False
             )
         except Exception as error:  # The runtime's errors share no narrower base.
             raise OnnxTrainError(
                 f"onnxruntime cannot load the model: {runtime_message(error)}\n"
                 "Check that it runs for inference on the CPU."
             ) from error
+        self.input_names = [value.name for value in self._session.get_inputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Any], names: Sequence[str] | None = None) -> dict[str, Array]:
         """`feeds` may hold more than the graph reads."""
@@ -84,7 +89,6 @@ def _options() -> onnxruntime.SessionOptions:
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Each session has its own threads, which must not spin while another session runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.log_severity_level = 4  # Faults arrive as exceptions.
     return options
 
 

@@ -13,6 +13,7 @@ import filelock
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
 
+_CACHE = ("onnxtrain", "int4")
 _NEEDED = ("onnxruntime_genai", "torch", "transformers")
 
 
@@ -26,7 +27,7 @@ def converted(original: Path, notify: Callable[[str], None]) -> Path:
     ]
     identity = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    target = huggingface_hub.cached_assets_path("onnxtrain", "int4", key) / "model"
+    target = huggingface_hub.cached_assets_path(*_CACHE, key) / "model"
     with filelock.FileLock(target.with_suffix(".lock")):
         if target.exists():
             return target
@@ -47,6 +48,10 @@ def converted(original: Path, notify: Callable[[str], None]) -> Path:
                     "Give a model that is already in ONNX."
                 )
     return target
+
+
+def is_conversion(graph: Path) -> bool:
+    return graph.parts[-5:-3] == _CACHE
 
 
 def build(

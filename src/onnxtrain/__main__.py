@@ -1,0 +1,3 @@
+from onnxtrain.cli.main import main
+
+main()

@@ -1,0 +1,215 @@
+"""The commands and their options."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import onnxtrain
+from onnxtrain.cli import reports
+from onnxtrain.cli.display import Display, plain
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.tasks.language import exports, trained
+from onnxtrain.tasks.language.finetune import Finetune
+from onnxtrain.tasks.settings import Settings
+from onnxtrain.training.schedules import Kind
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Target = Annotated[
+    str,
+    Argument(metavar="RUN|MODEL", help="A run, to compare its base and tuned models; or a model."),
+]
+Subfolder = Annotated[str | None, Option(metavar="PATH", help="The model's place inside MODEL.")]
+Base = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="The model that the run started from, if it has moved."),
+]
+Scored = Annotated[
+    Path | None, Option(metavar="FILE", help="Rows to score. Default: the run's validation rows.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"onnxtrain {onnxtrain.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train ONNX models as they were shipped."""
+
+
+@app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl --output run")
+def finetune(
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, an .onnx file or a Hub name.")],
+    data: Annotated[
+        str, Option(metavar="FILE", help="JSONL rows of messages, prompt and completion, or text.")
+    ],
+    output: Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")],
+    subfolder: Subfolder = None,
+    valid: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|none", help="Rows to validate on. Default: a small share of the data."
+        ),
+    ] = None,
+    text_column: Annotated[
+        str | None, Option(metavar="KEY", help="Train on this key of each row, as plain text.")
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
+    ] = False,
+    max_length: Annotated[
+        int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or the model's limit.")
+    ] = None,
+    train: Annotated[
+        str, Option(metavar="lora|last:N|all|PATTERN", help="What to train. Commas join several.")
+    ] = Settings.train,
+    lora_targets: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: the blocks' linear layers."),
+    ] = None,
+    rank: Annotated[int, Option(min=1, help="LoRA's rank.")] = Settings.rank,
+    alpha: Annotated[float, Option(help="LoRA's update is scaled by alpha/rank.")] = Settings.alpha,
+    steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
+    lr: Annotated[float, Option(help="The peak learning rate.")] = Settings.lr,
+    schedule: Annotated[Kind, Option(help="How the learning rate falls.")] = Settings.schedule,
+    warmup: Annotated[
+        int | None, Option(min=0, help="Updates of warm-up. Default: 5%, or none if constant.")
+    ] = None,
+    label_smoothing: Annotated[
+        float, Option(help="The share of each target spread over all tokens.")
+    ] = Settings.label_smoothing,
+    batch_size: Annotated[int, Option(min=1, help="Rows for each update.")] = Settings.batch_size,
+    no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
+    seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,
+    save_every: Annotated[
+        int, Option(min=1, help="Updates between checkpoints.")
+    ] = Settings.save_every,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue RUN if it has a checkpoint, else start.")
+    ] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would be trained, and write nothing.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fine-tune a model, and write a folder that deploys to RUN/model."""
+    settings = Settings(
+        model=model,
+        data=data,
+        subfolder=subfolder,
+        valid=valid,
+        text_column=text_column,
+        skip_bad_rows=skip_bad_rows,
+        max_length=max_length,
+        train=train,
+        lora_targets=lora_targets,
+        rank=rank,
+        alpha=alpha,
+        steps=steps,
+        epochs=epochs,
+        lr=lr,
+        schedule=schedule,
+        warmup=warmup,
+        label_smoothing=label_smoothing,
+        batch_size=batch_size,
+        shuffle=not no_shuffle,
+        seed=seed,
+        save_every=save_every,
+    )
+    with Display() as display:
+        job = Finetune(settings, output, display, resume=resume, overwrite=overwrite)
+        result = job.plan() if dry_run else job.run()
+    if dry_run and not as_json:
+        reports.show_plan(result)
+    else:
+        reports.show(result, as_json=as_json)
+
+
+@app.command(epilog="Example: onnxtrain evaluate run --data test.jsonl")
+def evaluate(
+    target: Target,
+    data: Scored = None,
+    base: Base = None,
+    subfolder: Subfolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report the loss for each supervised token."""
+    with Display() as display:
+        result = trained.evaluate(target, data, base, subfolder, display)
+    reports.show(result, as_json=as_json)
+
+
+@app.command(epilog='Example: onnxtrain generate run --prompt "Who are you?"')
+def generate(
+    target: Target,
+    prompt: Annotated[list[str], Option(help="A user's turn. Repeat it for several answers.")],
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
+    base: Base = None,
+    subfolder: Subfolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer prompts, taking the likeliest token each time."""
+    with Display() as display:
+        models = trained.generators(target, base, subfolder, display)
+        texts = {name: each.answers(prompt, system, max_tokens) for name, each in models.items()}
+    columns = {"prompt": prompt, **texts}
+    answers = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if as_json:
+        reports.show({"answers": answers}, as_json=True)
+    else:
+        reports.show_answers(answers)
+
+
+@app.command(epilog="Example: onnxtrain export run --format peft")
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="The --output of a finetune.")],
+    form: Annotated[
+        exports.Format,
+        Option("--format", help="A switchable .onnx_adapter, a PEFT adapter, or merged weights."),
+    ],
+    output: Annotated[
+        Path | None, Option(metavar="FOLDER", help="A new or empty folder. Default: RUN/FORMAT.")
+    ] = None,
+    data: Scored = None,
+    base: Base = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's result in another form."""
+    with Display() as display:
+        result = exports.export(trained.TrainedRun(run, base, display), form, output, data, display)
+    reports.show(result, as_json=as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="onnxtrain")
+    except OnnxTrainError as error:
+        sys.exit(plain(str(error)))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        sys.exit(
+            plain(
+                f"{place}{error.strerror or error}. Check the path, its disk and its permissions."
+            )
+        )
+    except MemoryError:
+        sys.exit("Out of memory. Lower --max-length, or train fewer weights.")

@@ -1,0 +1,85 @@
+"""Everything that decides what a run computes."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.training.schedules import Kind, Schedule
+from onnxtrain.transforms.lora import LoRA
+
+_DEFAULT_EPOCHS = 3
+_WARMUP_SHARE = 0.05
+_MAY_CHANGE = {"model", "subfolder", "data", "valid", "steps", "epochs", "save_every"}
+"""On resuming. Files may move, since it is their contents that are compared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Named after the options of `finetune`. Run folders store these, so fields only get added."""
+
+    model: str
+    data: str
+    subfolder: str | None = None
+    valid: str | None = None
+    text_column: str | None = None
+    skip_bad_rows: bool = False
+    max_length: int | None = None
+    train: str = "lora"
+    lora_targets: str | None = None
+    rank: int = 16
+    alpha: float = 32
+    steps: int | None = None
+    epochs: int | None = None
+    lr: float = 2e-4
+    schedule: Kind = "linear"
+    warmup: int | None = None
+    label_smoothing: float = 0.0
+    batch_size: int = 8
+    shuffle: bool = True
+    seed: int = 0
+    save_every: int = 100
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise OnnxTrainError("--steps and --epochs both set the run's length. Pass one.")
+        if self.lora_targets is not None and self.lora is None:
+            raise OnnxTrainError("--lora-targets needs --train lora. Drop one of the two.")
+        if not self.trainable and self.lora is None:
+            raise OnnxTrainError("--train is empty. Pass lora, last:N, all or a pattern.")
+        if not 0 <= self.lr < math.inf:
+            raise OnnxTrainError(f"--lr must be zero or positive, not {self.lr}.")
+        if not 0 <= self.label_smoothing < 1:
+            raise OnnxTrainError("--label-smoothing must be at least 0 and less than 1.")
+
+    @property
+    def lora(self) -> LoRA | None:
+        targets = None if self.lora_targets is None else _split(self.lora_targets)
+        wanted = "lora" in _split(self.train)
+        return LoRA(rank=self.rank, alpha=self.alpha, targets=targets) if wanted else None
+
+    @property
+    def trainable(self) -> list[str]:
+        return [pattern for pattern in _split(self.train) if pattern != "lora"]
+
+    def total_steps(self, per_epoch: int) -> int:
+        return self.steps or (self.epochs or _DEFAULT_EPOCHS) * per_epoch
+
+    def learning_rates(self, steps: int) -> Schedule:
+        usual = 0 if self.schedule == "constant" else int(steps * _WARMUP_SHARE)
+        warmup = usual if self.warmup is None else self.warmup
+        return Schedule(self.schedule, self.lr, steps=steps, warmup=warmup)
+
+    def differences(self, earlier: "Settings") -> list[str]:
+        """The changes that a resumed run cannot take."""
+        before: dict[str, Any] = dataclasses.asdict(earlier)
+        return [
+            f"{name.replace('_', '-')} was {before[name]}, and is now {value}"
+            for name, value in dataclasses.asdict(self).items()
+            if name not in _MAY_CHANGE and value != before[name]
+        ]
+
+
+def _split(patterns: str) -> list[str]:
+    return [pattern.strip() for pattern in patterns.split(",") if pattern.strip()]
