@@ -1,12 +1,21 @@
 import functools
 import json
 import logging
+import sys
+from types import SimpleNamespace
 
 import pytest
-
 import tiny_models
+from rule_cases.case import reseed
+
+from onnxtrain.cli.main import main
 
 logging.disable(logging.INFO)  # The builder logs every node that it quantizes.
+
+
+@pytest.fixture(autouse=True)
+def same_draws(request):
+    reseed(request.node.name)
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +52,31 @@ def chat_file(tmp_path_factory):
             answer = {"role": "assistant", "content": " ".join(colours[: number % 3 + 1])}
             print(json.dumps({"messages": [question, answer]}), file=file)
     return path
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process. An unexpected exception fails the test."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["onnxtrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        code = stopped.value.code
+        assert bool(code) == fails, (code, err)
+        return SimpleNamespace(out=out, err=err + (code if isinstance(code, str) else ""))
+
+    return run
+
+
+@pytest.fixture
+def finetune(cli, built, chat_file, tmp_path):
+    """A short run on a tiny model. Later options override earlier ones."""
+
+    def run(*options, model=None, output="run", fails=False):
+        arguments = [model or built(), "--data", chat_file, "--output", tmp_path / output]
+        return cli("finetune", *arguments, "--rank", 4, "--lr", 3e-3, *options, fails=fails)
+
+    return run

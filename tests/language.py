@@ -1,14 +1,17 @@
 """Helpers for tests of language models."""
 
-import numpy as np
-import onnxruntime_genai
+import json
 
 import graphs
+import numpy as np
+import onnx
+import onnxruntime_genai
+from tiny_models import VOCABULARY
+
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.tasks.language.causal_lm import CausalLM
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.model_folder import ModelFolder
-from tiny_models import VOCABULARY
 
 
 def make_rows(lengths=(14, 5, 9, 11), seed=0):
@@ -57,3 +60,13 @@ def genai_generator(folder, ids, adapter=None):
 def genai_logits(folder, ids, adapter=None):
     """The logits for the token after `ids`, from onnxruntime-genai."""
     return np.array(genai_generator(folder, ids, adapter).get_logits()).ravel()
+
+
+def read_log(run):
+    """The run's metrics, without the timings."""
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in each.items() if key != "seconds"} for each in records]
+
+
+def stored_bytes(folder):
+    return {each.name: each.raw_data for each in onnx.load(folder / "model.onnx").graph.initializer}

@@ -90,7 +90,7 @@ def mean_loss(model, rows, smoothing=0.0):
 
 
 def add_lora(model, parameters, scale):
-    """Add each named pair to its layer's output. Returns the pairs as tensors that take gradients."""
+    """Add each named pair to its layer's output, and return them as tensors."""
     tensors = {name: torch.tensor(a, requires_grad=True) for name, a in parameters.items()}
     packed = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
     for name, layer in model.named_modules():

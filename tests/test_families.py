@@ -1,18 +1,18 @@
 """Whole models from the real builder, against Transformers holding the same weights."""
 
+import graphs
 import numpy as np
 import pytest
-import torch
-
-import graphs
 import reference
+import torch
 from language import genai_logits, make_rows, open_model, randomise, worst_error
+from tiny_models import FAMILIES
+
 from onnxtrain import LoRA
 from onnxtrain.graph import storage
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.transforms import stages
-from tiny_models import FAMILIES
 
 TOLERANCE = 1e-4
 LORA = LoRA(rank=4, alpha=8)

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 
+import graphs
 import numpy as np
 import pytest
 import torch
+from rule_cases import CASES
 
-import graphs
 import onnxtrain
 from onnxtrain.autodiff.registry import RULES
 from onnxtrain.graph.expression import Tensor
-from rule_cases import CASES
 
 TOLERANCE = 2e-4
 STEP = 0.04
@@ -44,7 +44,7 @@ def differences(case, dys):
 @functools.cache
 def oracle(index):
     """The outputs, random gradients for them, and the gradients that those should give."""
-    case, random = CASES[index], np.random.default_rng(index)
+    case, random = CASES[index], np.random.default_rng(0)
     if case.reference is None:
         outputs = graphs.run(case.model(), case.feeds)
         dys = {name: random.normal(size=array.shape) for name, array in outputs.items()}

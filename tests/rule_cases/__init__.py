@@ -1,5 +1,14 @@
 """The one table of operator cases, which feeds every generic test of the rules."""
 
-from rule_cases import attention, internal, quantized, standard
+import importlib
+import pkgutil
 
-CASES = [*standard.CASES, *quantized.CASES, *attention.CASES, *internal.CASES]
+from rule_cases import case
+
+
+def _cases_of(name):
+    case.reseed(name)
+    return getattr(importlib.import_module(f"{__name__}.{name}"), "CASES", [])
+
+
+CASES = [each for module in pkgutil.iter_modules(__path__) for each in _cases_of(module.name)]

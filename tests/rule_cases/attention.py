@@ -1,8 +1,8 @@
 """Cases for fused attention and rotary embedding."""
 
 import numpy as np
-
 from graphs import MICROSOFT
+
 from rule_cases.case import Case, Const, ints, normal
 
 HEADS, SHARED, WIDTH = 4, 2, 16

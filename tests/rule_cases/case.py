@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field
 
+import graphs
 import numpy as np
 
-import graphs
-
 random = np.random.default_rng(0)
+
+
+def reseed(name):
+    """So that one file's inputs do not depend on what the others drew."""
+    random.bit_generator.state = np.random.PCG64(list(name.encode())).state
 
 
 def normal(*shape):

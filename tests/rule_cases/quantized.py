@@ -4,8 +4,8 @@ import math
 
 import ml_dtypes
 import numpy as np
-
 from graphs import MICROSOFT
+
 from rule_cases.case import Case, Const, ints, normal, positive, random
 
 

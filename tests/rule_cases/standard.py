@@ -1,8 +1,8 @@
 """Cases for arithmetic, activations, products, shapes and norms."""
 
 import numpy as np
-
 from graphs import MICROSOFT
+
 from rule_cases.case import Case, Const, ints, normal, off_zero, positive
 
 _BROADCASTS = [((2, 3), (2, 3)), ((2, 1, 3), (4, 1)), ((), (2, 3)), ((3, 2), (1,))]

@@ -127,7 +127,8 @@ def _template(
     try:
         return ChatTemplate(source, named, special_tokens, today) if source else None
     except (jinja2.TemplateError, BadRowError) as error:
+        cause = error.__context__ or error
         raise OnnxTrainError(
-            f"{path}: the chat template does not work ({str(error).removesuffix('. Fix the row')}). "
+            f"{path}: the chat template does not work ({cause}). "
             "Copy it again from the original model."
         ) from error

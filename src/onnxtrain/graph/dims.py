@@ -14,6 +14,7 @@ Dim = int | str
 Dims = tuple[Dim, ...]
 
 _SMALL = 64
+_FEW_FLOATS = 8  # Enough for settings, such as the scales of Resize. More is a weight.
 _symbols = itertools.count()
 
 
@@ -31,7 +32,9 @@ def dims_of(value: ir.Value) -> Dims | None:
 def known(value: ir.Value | None) -> Array | None:
     """The contents of a small value, if they are fixed before the graph runs."""
     if value is not None and value.const_value is not None:
-        return value.const_value.numpy() if value.const_value.size <= _SMALL else None
+        tensor = value.const_value
+        most = _FEW_FLOATS if tensor.dtype.is_floating_point() else _SMALL
+        return tensor.numpy() if tensor.size <= most else None
     sizes = _contents(value)
     if sizes is None or not all(isinstance(size, int) for size in sizes.flat):
         return None

@@ -66,7 +66,7 @@ class Builder:
 
     def sizes(self, *parts: Size | Sequence[int]) -> Tensor:
         """An int64 vector from integers and other such vectors."""
-        vectors = []
+        vectors: list[Tensor] = []
         for dynamic, group in itertools.groupby(parts, lambda part: isinstance(part, Tensor)):
             run: list[Any] = list(group)
             vectors += run if dynamic else [self.constant(np.hstack(run), INT64)]

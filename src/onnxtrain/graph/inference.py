@@ -1,17 +1,18 @@
 """Types and shapes, one node at a time: from ONNX for its operators, else from the runtime."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.dims import Dim, dims_of, follow_sizes, fresh_symbol, known
-from onnxtrain.graph.walk import INTERNAL, bodies
+from onnxtrain.graph.walk import INTERNAL, bodies, label_of, operator_of
 
 IR_VERSION = 11
-_Inferred = tuple[int, list[Dim | None] | None]
+_Inferred = tuple[int, Sequence[Dim | None] | None]
 
 
 def annotate(nodes: Iterable[ir.Node], opset: int) -> None:
@@ -44,6 +45,15 @@ def infer(node: ir.Node, opset: int) -> None:
 
 def is_unknown_to_runtime(node: ir.Node) -> bool:
     return bool(node.meta.get("unknown_to_runtime"))
+
+
+def require_known_operators(nodes: Iterable[ir.Node], origin: object) -> None:
+    if unknown := list(filter(is_unknown_to_runtime, nodes)):
+        found = listing(f"{operator_of(node)} ({label_of(node)})" for node in unknown)
+        raise OnnxTrainError(
+            f"{origin}: onnxruntime has no such operator: {found}. "
+            "Upgrade onnxruntime, or export the model without it."
+        )
 
 
 def value_info(value: ir.Value, name: str, symbols: dict[str, str]) -> onnx.ValueInfoProto:
@@ -116,7 +126,7 @@ def _infer_alone(serialized: bytes) -> dict[str, _Inferred] | None:
         outputs = onnx.shape_inference.infer_shapes(model).graph.output
     except onnx.shape_inference.InferenceError:
         return {}
-    results = {}
+    results: dict[str, _Inferred] = {}
     for output in outputs:
         tensor = output.type.tensor_type
         dims = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim]

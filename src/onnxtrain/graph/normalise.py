@@ -28,7 +28,7 @@ def lift_constants(model: ir.Model) -> None:
                 continue
             tensor = ir.convenience.get_const_tensor(output)
             assert tensor is not None
-            value = ir.val(output.name, tensor.dtype, tensor.shape, const_value=tensor)
+            value = ir.val(output.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
             output.replace_all_uses_with(value)
             graph.remove(node, safe=True)
             graph.register_initializer(value)
@@ -58,7 +58,7 @@ def normalise(
     for value in graph.inputs:
         # Exporters give one name to sizes that differ, so each input gets symbols of its own.
         if shapes and value.name in shapes:
-            value.shape = ir.Shape(shapes[value.name])
+            value.shape = ir.Shape(shapes[name_of(value)])
         elif value.shape is not None:
             dims = [d if isinstance(d, int) and d >= 0 else fresh_symbol() for d in value.shape]
             value.shape = ir.Shape(dims)

@@ -70,7 +70,7 @@ def tensor_of(value: ir.Value) -> ir.TensorProtocol:
 def set_contents(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     # A new type object, because a clone shares the old one with its source.
     value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
-    value.shape = ir.Shape(tensor.shape)
+    value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def name_of(value: ir.Value) -> str:
@@ -149,7 +149,7 @@ class _WeightReader:
 
 
 def _from_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
-    shape = ir.Shape(like.shape)
+    shape = ir.Shape(like.shape.numpy())
     if data.size != like.nbytes:
         raise OnnxTrainError(f"The weight {like.name} does not fill its shape. {_FETCH_AGAIN}")
     if like.dtype.bitwidth < 8:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxtrain.autodiff.driver import Blocker, backpropagate, blocked, cut_off, is_float, varying
-from onnxtrain.errors import GradientError, OnnxTrainError, listing
+from onnxtrain.errors import GradientError
 from onnxtrain.graph.expression import Builder, Tensor
-from onnxtrain.graph.inference import is_unknown_to_runtime
+from onnxtrain.graph.inference import require_known_operators
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import downstream, label_of, made_by, nodes_for, operator_of
+from onnxtrain.graph.walk import downstream, made_by, nodes_for
 from onnxtrain.runtime.stage import Stage, Template
 from onnxtrain.transforms import stages as staging
 
@@ -71,7 +71,7 @@ class Program:
             self._stages, self.reached = self._differentiate([v for v in seeded if v not in beyond])
         self._seeded = {name_of(value) for value in seeded}
         self._wrt = {name_of(value) for value in wrt}
-        self._refuse_unknown_operators()
+        require_known_operators(self._nodes, self._origin)
         for stage in self._stages:
             stage.load()
         self._last_reader = {
@@ -142,12 +142,3 @@ class Program:
         builder = Builder(self._opsets[""])
         seeds = [(value, Tensor(builder, value)) for value in seeded]
         return backpropagate(builder, self._nodes, seeds, wrt)[1]
-
-    def _refuse_unknown_operators(self) -> None:
-        unknown = [node for node in self._nodes if is_unknown_to_runtime(node)]
-        if unknown:
-            found = listing(f"{operator_of(node)} ({label_of(node)})" for node in unknown)
-            raise OnnxTrainError(
-                f"{self._origin}: onnxruntime has no such operator: {found}. "
-                "Upgrade onnxruntime, or export the model without it."
-            )

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.derivative import Derivative, Pass
 from onnxtrain.autodiff.registry import UnsupportedError, rule_for
-from onnxtrain.graph.dims import dims_of
+from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.editing import stand_ins
 from onnxtrain.graph.expression import new_name
 from onnxtrain.graph.serialise import to_proto
@@ -18,9 +18,6 @@ from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import INTERNAL, free_values, made_by, reads
 from onnxtrain.runtime.session import Session, feedable
 from onnxtrain.transforms.stages import StageGraph
-
-_EMBEDDED_BYTES = 128
-"""Larger constants are fed to a session, so that it holds no copy of them."""
 
 
 class Template:
@@ -137,7 +134,7 @@ class Stage:
     ) -> dict[str, Array]:
         """The gradients of inputs and parameters, from those of any of the outputs."""
         seeds = self._template.derivative.seeds
-        dys = {v: gradients[name] for v in seeds if (name := self._own[v].name) in gradients}
+        dys = {v: gradients[name] for v in seeds if (name := name_of(self._own[v])) in gradients}
         reached, session = self._template.backward(list(dys))
         if session is None:
             return {}
@@ -151,10 +148,11 @@ class Stage:
 
 
 def _fed(graph: StageGraph) -> list[ir.Value]:
+    """A session holds no copy of a weight: only the small constants that rules may read."""
     return [
         value
         for value in free_values(graph.nodes, graph.outputs)
-        if value.const_value is None or value.const_value.nbytes > _EMBEDDED_BYTES
+        if value.const_value is None or known(value) is None
     ]
 
 
@@ -176,8 +174,8 @@ def _signature(graph: StageGraph, seeded: Sequence[ir.Value], wrt: Sequence[ir.V
     symbols: dict[str, str] = {}
 
     def describe(value: ir.Value) -> Hashable:
-        if value not in fed and value.const_value is not None:
-            return value.dtype, dims_of(value), value.const_value.tobytes()
+        if (contents := known(value)) is not None:
+            return value in fed, value.dtype, contents.shape, contents.tobytes()
         dims = dims_of(value)
         return str(value.type), dims and tuple(
             symbols.setdefault(d, f"n{len(symbols)}") if isinstance(d, str) else d for d in dims

@@ -53,7 +53,7 @@ class _Optimizer(abc.ABC):
         parameters = self._module.parameters
         for name in parameters:
             # An array that the user put in may be a view that cannot be updated through a flat one.
-            parameters[name] = np.require(parameters[name], requirements="CW")
+            parameters[name] = np.require(parameters[name], requirements=["C", "W"])
             state = [self._state[f"{name}/{slot}"] for slot in self._slots]
             for chunk in _chunks(parameters[name], gradients[name], *state):
                 self._update(lr, *chunk)

@@ -1,27 +1,7 @@
-"""One file for each family of operators."""
+"""One file for each family of operators. Importing a file registers its rules."""
 
-from onnxtrain.autodiff.rules import (
-    activations,
-    arithmetic,
-    attention,
-    indexing,
-    linear,
-    norms,
-    quantized,
-    reductions,
-    rotary,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "indexing",
-    "linear",
-    "norms",
-    "quantized",
-    "reductions",
-    "rotary",
-    "shapes",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -50,7 +50,7 @@ def biased_gelu(node: Node) -> list[Tensor]:
 
 @gradient(f"{MICROSOFT}.QuickGelu")
 def quick_gelu(node: Node, dy: Tensor) -> Gradients:
-    alpha = node.attribute("alpha", 1.702)
+    alpha: float = node.attribute("alpha", 1.702)
     gate = (node.input(0) * alpha).op("Sigmoid")
     return dy * (gate + node.output * alpha * (1 - gate))
 

@@ -1,6 +1,7 @@
 """Fused attention. The forward pass runs the kernel and keeps no probabilities."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -138,9 +139,9 @@ def _rotate(node: Node, x: Tensor, positions: Tensor, heads: int) -> Tensor:
 
 def _scores(node: Node, q: Tensor, k: Tensor) -> Tensor:
     scale, width = node.attribute("scale"), q.size(-1)
-    if scale or isinstance(width, int):
-        return matmul(q, k, flip_b=True, scale=scale or 1 / math.sqrt(width))
-    return matmul(q / width.cast(q.dtype).op("Sqrt"), k, flip_b=True)
+    if not scale and isinstance(width, Tensor):
+        return matmul(q / width.cast(q.dtype).op("Sqrt"), k, flip_b=True)
+    return matmul(q, k, flip_b=True, scale=scale or 1 / math.sqrt(cast(int, width)))
 
 
 def _has_sink(node: Node) -> bool:

@@ -122,8 +122,8 @@ class CausalLM:
         read = [row.ids[:end] for row, end in zip(rows, ends, strict=True)]
         mapped = map_tokens(read, share=self.padded_because is None)
         lengths = np.array([len(each) for each in read])
-        ids = np.zeros(mapped.tokens.shape, np.int64)
-        ids[np.arange(ids.shape[1]) < lengths[:, None]] = np.concatenate(read)
+        ids = np.zeros_like(mapped.tokens)
+        ids[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(read)
         caches = self._decoder.empty_caches(len(rows), self._caches)
         feeds = self._decoder.feeds(ids, lengths) | mapped.feeds
         feeds |= {name: cache.astype(np.float32) for name, cache in caches.items()}

@@ -110,6 +110,9 @@ class Decoder:
         shipped = self._genai.get("model", {}).get("decoder", {})
         heads = heads if isinstance(heads, int) else shipped.get("num_key_value_heads")
         width = width if isinstance(width, int) else shipped.get("head_size")
+        width = width or self._original.get("head_dim")
+        if not width and {"hidden_size", "num_attention_heads"} <= self._original.keys():
+            width = self._original["hidden_size"] // self._original["num_attention_heads"]
         if not heads or not width:
             raise OnnxTrainError(
                 f"{self.folder.graph} does not give the size of its cache {value.name}. "
@@ -119,7 +122,7 @@ class Decoder:
 
     def _describe(self, vocabulary: int) -> dict[str, Any]:
         """A genai configuration for a bare graph, or nothing if genai could not run it."""
-        if not self.caches or not self._stop_ids or not self.context_length:
+        if not (self.caches and self._stop_ids and self.context_length and self._original):
             return {}
         heads, width = self._cache_size(self.inputs[next(iter(self.caches))])
         decoder = {

@@ -8,7 +8,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import INT64, Builder, Tensor
-from onnxtrain.graph.inference import annotate
+from onnxtrain.graph.inference import annotate, require_known_operators
 from onnxtrain.graph.walk import free_values, nodes_for, per_call
 from onnxtrain.tasks.language.decoder import IDS, LOGITS, MASK, POSITIONS
 from onnxtrain.transforms import packing
@@ -38,6 +38,7 @@ def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> Traini
     model = prepare(model, parameters, dict.fromkeys((IDS, MASK, POSITIONS), batch))
     graph = model.graph
     logits, nodes = graph.outputs[0], list(graph)
+    require_known_operators(nodes, origin)
     used = set(free_values(nodes))
     inputs = [v for v in graph.inputs if v.name not in parameters and v in used]
     ids = next(value for value in graph.inputs if value.name == IDS)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup test lint demo bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+demo: $(READY)
+	$(BIN)/onnxtrain finetune HuggingFaceTB/SmolLM2-135M-Instruct --data examples/lighthouse.jsonl \
+		--output runs/demo --overwrite --epochs 8 --lr 1e-3
+	$(BIN)/onnxtrain generate runs/demo --max-tokens 60 \
+		--prompt "Hi, who am I talking to?" \
+		--prompt "How much is a ticket for a grown-up?" \
+		--prompt "Is it all right to come with a dog?"
+
+bench: $(READY)
+	@test -n "$(E2E)" || { echo "Usage: make bench E2E=FOLDER (see docs/performance.md)"; exit 2; }
+	$(BIN)/python -m benchmarks.language $(E2E)
