@@ -47,7 +47,8 @@ def oracle(index):
     case, random = CASES[index], np.random.default_rng(0)
     if case.reference is None:
         outputs = graphs.run(case.model(), case.feeds)
-        dys = {name: random.normal(size=array.shape) for name, array in outputs.items()}
+        floats = {name: array for name, array in outputs.items() if array.dtype.kind == "f"}
+        dys = {name: random.normal(size=array.shape) for name, array in floats.items()}
         return outputs, dys, differences(case, dys)
     tensors = {n: torch.tensor(a, requires_grad=n in case.wrt) for n, a in case.feeds.items()}
     y = case.reference(*tensors.values())

@@ -26,6 +26,12 @@ def off_zero(*shape):
     return (positive(*shape) * random.choice([-1, 1], shape)).astype(np.float32)
 
 
+def apart(*shape):
+    """Values so far from each other that a step of the differences keeps their order."""
+    count = int(np.prod(shape))
+    return (0.25 * (random.permutation(count) - count // 2) + 0.125).reshape(shape).astype("f")
+
+
 def ints(*values, dtype=np.int64):
     return np.array(values, dtype)
 

@@ -158,6 +158,9 @@ class Tensor:
     def expand(self, *sizes: Size) -> Tensor:
         return self.op("Expand", self.builder.sizes(*sizes))
 
+    def flat(self) -> Tensor:
+        return self if self.rank == 1 else self.reshape(self.op("Size").unsqueeze(0))
+
     def rows(self, axis: int = -1) -> Tensor:
         """A matrix whose rows run over the axes before `axis`."""
         return self.op("Flatten", axis=axis)
@@ -178,6 +181,10 @@ class Tensor:
 
     def sum(self, *axes: Size, keepdims: bool = True) -> Tensor:
         return self.reduce("ReduceSum", *axes, keepdims=keepdims)
+
+    def total(self) -> Tensor:
+        """The sum of every element, as a scalar."""
+        return self.op("ReduceSum", keepdims=0)
 
     def mean(self, *axes: Size, keepdims: bool = True) -> Tensor:
         return self.reduce("ReduceMean", *axes, keepdims=keepdims)
@@ -235,6 +242,12 @@ class Tensor:
     def __and__(self, other: Tensor) -> Tensor:
         return self.op("And", other)
 
+    def __or__(self, other: Tensor) -> Tensor:
+        return self.op("Or", other)
+
+    def __invert__(self) -> Tensor:
+        return self.op("Not")
+
     def __matmul__(self, other: Tensor) -> Tensor:
         return self.op("MatMul", other)
 
@@ -288,6 +301,10 @@ class Node:
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: attribute.value for name, attribute in self.source.attributes.items()}
 
     def input(self, index: int) -> Tensor:
         tensor = self.optional(index)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError, rule_for
 from onnxtrain.graph import editing
-from onnxtrain.graph.dims import Dim, dims_of, known
+from onnxtrain.graph.dims import Dim, dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
@@ -25,6 +25,7 @@ def prepare(
     while pending:
         node = pending.pop()
         infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
+        _doubt_einsum(node)
         for choose in (_inline_formula, _fuse_silu, _look_up_first, _give_heads_an_axis):
             if (build := choose(node)) is not None:
                 try:
@@ -34,6 +35,13 @@ def prepare(
                 break
     editing.prune(model.graph)
     return model
+
+
+def _doubt_einsum(node: ir.Node) -> None:
+    """ONNX gives a label the size of its first use, though a later operand may broadcast that."""
+    if node.op_type == "Einsum" and len(node.inputs) > 1 and (dims := dims_of(node.outputs[0])):
+        sure = [dim if isinstance(dim, int) and dim != 1 else fresh_symbol() for dim in dims]
+        node.outputs[0].shape = ir.Shape(sure)
 
 
 def _inline_formula(node: ir.Node) -> editing.Rewrite | None:

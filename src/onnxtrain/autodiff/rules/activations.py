@@ -64,3 +64,84 @@ def softmax(node: Node, dy: Tensor) -> Gradients:
 @gradient("LogSoftmax")
 def log_softmax(node: Node, dy: Tensor) -> Gradients:
     return dy - node.output.op("Exp") * dy.sum(node.attribute("axis", -1))
+
+
+@gradient("LeakyRelu")
+def leaky_relu(node: Node, dy: Tensor) -> Gradients:
+    return (node.input(0) > 0).where(dy, dy * node.attribute("alpha", 0.01))
+
+
+@gradient("PRelu", broadcasts=True)
+def parametric_relu(node: Node, dy: Tensor) -> Gradients:
+    x, slope = node.inputs
+    return (x > 0).where(dy, dy * slope), dy * x.op("Min", 0)
+
+
+@gradient("ThresholdedRelu")
+def thresholded_relu(node: Node, dy: Tensor) -> Gradients:
+    alpha: float = node.attribute("alpha", 1.0)
+    return (node.input(0) > alpha).where(dy, 0)
+
+
+@gradient("Shrink")
+def shrink(node: Node, dy: Tensor) -> Gradients:
+    lambd: float = node.attribute("lambd", 0.5)
+    return (node.input(0).op("Abs") > lambd).where(dy, 0)
+
+
+@gradient("Elu")
+def elu(node: Node, dy: Tensor) -> Gradients:
+    x = node.input(0)
+    return dy * (x > 0).where(1, x.op("Exp") * node.attribute("alpha", 1.0))
+
+
+@gradient("Selu")
+def selu(node: Node, dy: Tensor) -> Gradients:
+    x = node.input(0)
+    alpha: float = node.attribute("alpha", 1.6732632423543772)
+    gamma: float = node.attribute("gamma", 1.0507009873554805)
+    return dy * gamma * (x > 0).where(1, x.op("Exp") * alpha)
+
+
+@gradient("Celu")
+def celu(node: Node, dy: Tensor) -> Gradients:
+    alpha: float = node.attribute("alpha", 1.0)
+    return dy * (node.input(0).op("Min", 0) / alpha).op("Exp")
+
+
+@gradient("HardSigmoid")
+def hard_sigmoid(node: Node, dy: Tensor) -> Gradients:
+    y = node.output
+    return ((y > 0) & (y < 1)).where(dy * node.attribute("alpha", 0.2), 0)
+
+
+@gradient("HardSwish")
+def hard_swish(node: Node, dy: Tensor) -> Gradients:
+    x = node.input(0)
+    return (x > -3).where(dy * (x < 3).where(x / 3 + 0.5, 1), 0)
+
+
+@gradient("Swish")
+def swish(node: Node, dy: Tensor) -> Gradients:
+    alpha: float = node.attribute("alpha", 1.0)
+    scaled = node.input(0) * alpha
+    gate = scaled.op("Sigmoid")
+    return dy * gate * (1 + scaled * (1 - gate))
+
+
+@gradient("Mish")
+def mish(node: Node, dy: Tensor) -> Gradients:
+    x = node.input(0)
+    gate = x.op("Softplus").op("Tanh")
+    return dy * (gate + x * x.op("Sigmoid") * (1 - gate * gate))
+
+
+@gradient("Softplus")
+def softplus(node: Node, dy: Tensor) -> Gradients:
+    return dy * node.input(0).op("Sigmoid")
+
+
+@gradient("Softsign")
+def softsign(node: Node, dy: Tensor) -> Gradients:
+    divisor = 1 + node.input(0).op("Abs")
+    return dy / (divisor * divisor)

@@ -1,6 +1,6 @@
 """Elementwise arithmetic."""
 
-from onnxtrain.autodiff.registry import Gradients, gradient
+from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
 
 
@@ -76,3 +76,50 @@ def where(node: Node, dy: Tensor) -> Gradients:
 def cast(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     return dy.cast(x.dtype) if x.dtype.is_floating_point() else dy
+
+
+@formula("CastLike", settings=[1])
+def cast_like(node: Node) -> list[Tensor]:
+    x, like = node.inputs
+    return [x.op("Cast", to=int(like.dtype), **node.attributes)]
+
+
+@gradient("Mean", broadcasts=True)
+def mean(node: Node, dy: Tensor) -> Gradients:
+    return [dy / len(node.inputs) for _ in node.inputs]
+
+
+@gradient("Min", "Max", broadcasts=True)
+def extremum(node: Node, dy: Tensor) -> Gradients:
+    """Inputs that tie share the gradient equally."""
+    won = [x.equals(node.output).cast(dy.dtype) for x in node.inputs]
+    share = dy / sum(won[1:], won[0])
+    return [share * each for each in won]
+
+
+@gradient("Clip", settings=[1, 2])
+def clip(node: Node, dy: Tensor) -> Gradients:
+    x, low, high, y = node.input(0), node.optional(1), node.optional(2), node.output
+    # Where the bounds cross, the upper one wins.
+    lowered = high and (x.op("Max", low) if low else x) > high
+    raised = low and (x < low) & y.equals(low)
+    if lowered and raised:
+        raised = raised & ~lowered
+    dlow = low and raised and raised.where(dy, 0).total().reshape_like(low)
+    dhigh = high and lowered and lowered.where(dy, 0).total().reshape_like(high)
+    clipped = raised | lowered if raised and lowered else raised or lowered
+    return clipped.where(0, dy) if clipped else dy, dlow, dhigh
+
+
+@gradient("Mod", broadcasts=True, settings=[1])
+def remainder(node: Node, dy: Tensor) -> Gradients:
+    a, b = node.inputs
+    return dy, dy * ((node.output - a) / b).op("Round")
+
+
+@gradient("Range", settings=[0, 1, 2])
+def range_(node: Node, dy: Tensor) -> Gradients:
+    start, limit, step = node.inputs
+    steps = node.builder.arange(dy.shape).cast(dy.dtype)
+    dstart, dstep = dy.total(), (dy * steps).total()
+    return dstart.reshape_like(start), limit.zeros_like(), dstep.reshape_like(step)

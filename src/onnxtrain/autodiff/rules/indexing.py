@@ -6,7 +6,7 @@ Sums use `ScatterElements`: `ScatterND` loses repeated updates when it runs on s
 from collections.abc import Callable
 
 from onnxtrain.autodiff.registry import Gradients, gradient
-from onnxtrain.graph.expression import INT64, Node, Tensor
+from onnxtrain.graph.expression import INT64, Node, Tensor, concat
 
 
 def scatter_add(like: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
@@ -28,11 +28,15 @@ def scatter_add(like: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Te
     )
 
 
+def numbered(x: Tensor) -> Tensor:
+    """Each element's place in memory, in the shape of `x`."""
+    return x.builder.arange(x.shape.reduce("ReduceProd", 0)).reshape(x.shape)
+
+
 def moved_back(x: Tensor, dy: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
     """The gradient of any `move` that only copies elements: it is run on their numbers."""
-    numbers = x.builder.arange(x.shape.reduce("ReduceProd", 0))
-    sources = move(numbers.reshape(x.shape))
-    zeros = x.builder.full(numbers.shape, 0, dy.dtype).unsqueeze(0)
+    sources = move(numbered(x))
+    zeros = x.builder.full(x.shape.reduce("ReduceProd", 0), 0, dy.dtype).unsqueeze(0)
     sums = zeros.op("ScatterElements", sources.rows(0), dy.rows(0), axis=1, reduction="add")
     return sums.reshape(x.shape)
 
@@ -48,6 +52,37 @@ def gather_elements(node: Node, dy: Tensor) -> Gradients:
     data, indices = node.inputs
     axis = node.attribute("axis", 0)
     return data.zeros_like().op("ScatterElements", indices, dy, axis=axis, reduction="add")
+
+
+@gradient("GatherND", "Compress")
+def select(node: Node, dy: Tensor) -> Gradients:
+    x, choice = node.inputs
+    operator = node.source.op_type
+    return moved_back(x, dy, lambda numbers: numbers.op(operator, choice, **node.attributes))
+
+
+@gradient("TopK")
+def top_k(node: Node, dy: Tensor) -> Gradients:
+    indices, axis = node.outputs[1], node.attribute("axis", -1)
+    return node.input(0).zeros_like().op("ScatterElements", indices, dy, axis=axis)
+
+
+@gradient("Unique")
+def unique(node: Node, dy: Tensor) -> Gradients:
+    """Of equal elements, the first gets the gradient."""
+    x, axis = node.input(0), node.attribute("axis")
+    _, firsts = node.builder.emit("Unique", [x], 2, **node.attributes)
+    if axis is None:
+        return moved_back(x, dy, lambda numbers: numbers.flat().op("Gather", firsts))
+    return scatter_add(x, firsts, dy, axis)
+
+
+@gradient("OneHot", settings=[0, 1, 2])
+def one_hot(node: Node, dy: Tensor) -> Gradients:
+    indices, depth, values = node.inputs
+    hot = indices.op("OneHot", depth, node.builder.constant([0, 1], dy.dtype), **node.attributes)
+    off, on = ((dy * mask).total().unsqueeze(0) for mask in (1 - hot, hot))
+    return indices.zeros_like(), depth.zeros_like(), concat([off, on], 0).reshape_like(values)
 
 
 @gradient("Slice")
@@ -74,7 +109,7 @@ def pad(node: Node, dy: Tensor) -> Gradients:
         dx = moved_back(x, dy, lambda numbers: numbers.op("Pad", pads, None, axes, mode=mode))
         return dx, None, fill and fill.zeros_like()
     border = x.zeros_like().op("Pad", pads, 1, axes)
-    dfill = fill and (dy * border).op("ReduceSum", keepdims=0).reshape_like(fill)
+    dfill = fill and (dy * border).total().reshape_like(fill)
     return dy.op("Pad", -pads, None, axes), None, dfill
 
 

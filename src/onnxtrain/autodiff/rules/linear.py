@@ -1,9 +1,14 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
+
+import numpy as np
 
 from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
 from onnxtrain.graph.expression import Node, Tensor, matmul
 from onnxtrain.graph.walk import MICROSOFT
+
+_SMALL_MATRIX = 8
+"""Cofactors are exact for a singular matrix too, but their cost grows with the fifth power."""
 
 
 @gradient("MatMul", f"{MICROSOFT}.FusedMatMul", "Gemm")
@@ -21,6 +26,20 @@ def product(node: Node, dy: Tensor) -> Gradients:
     c = node.optional(2)
     dc = sum_to(dy, c) * node.attribute("beta", 1.0) if c else None
     return sum_to(da, left).reshape_like(a), sum_to(db, right).reshape_like(b), dc
+
+
+@gradient("Det")
+def determinant(node: Node, dy: Tensor) -> Gradients:
+    a = node.input(0)
+    n = a.size(-1)
+    if isinstance(n, int) and n <= _SMALL_MATRIX:
+        # Cofactor (i, j) is the determinant with the jth unit vector as row i.
+        eye = node.builder.constant(np.eye(n), a.dtype)
+        row = eye.reshape(n, 1, n, 1)
+        replaced = a.unsqueeze(-4, -3) * (1 - row) + row * eye.reshape(n, 1, n)
+        return dy.unsqueeze(-2, -1) * replaced.op("Det")
+    inverse = a.op(f"{MICROSOFT}.Inverse").op("Einsum", equation="...ij->...ji")
+    return (dy * node.output).unsqueeze(-2, -1) * inverse
 
 
 def _pull_product(

@@ -8,8 +8,7 @@ from onnxtrain.graph.walk import MICROSOFT, operator_of
 def _rotate_back(node: Node, dy: Tensor, sine: int) -> Tensor:
     """The transpose of a rotation is the same rotation with the sine negated."""
     others = [-tensor if index == sine else tensor for index, tensor in enumerate(node.inputs)][1:]
-    attributes = {name: node.attribute(name) for name in node.source.attributes}
-    return dy.op(operator_of(node.source), *others, **attributes)
+    return dy.op(operator_of(node.source), *others, **node.attributes)
 
 
 @gradient(f"{MICROSOFT}.RotaryEmbedding", settings=[2, 3])
