@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from onnxtrain.graph.dims import known
 from onnxtrain.graph.storage import tensor_of
-from onnxtrain.transforms.weights import weights_of
+from onnxtrain.transforms.integers import integer_product, layer_weights
 
+_BLOCKED = ("MatMulNBits", "MatMulBnb4")
 _PACKED_LAYERS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -27,17 +28,26 @@ class Part:
 @dataclass(frozen=True)
 class Linear:
     node: ir.Node
+    """Makes the layer's output."""
     name: str
     weight: ir.Value
     inputs: int
     outputs: int
     stored_by_output: bool
     """Whether the stored matrix is `[outputs, inputs]`."""
+    quantizer: ir.Node | None = None
+    """Reads the float input of an integer product."""
+
+    @property
+    def x(self) -> ir.Value | None:
+        return (self.quantizer or self.node).inputs[0]
 
     @property
     def precision(self) -> ir.DataType:
         """The type of the activations, read off whatever gives the matrix its float type."""
-        value = self.node.inputs[2 if self.node.op_type == "MatMulNBits" else 1]
+        if self.quantizer is not None:
+            return ir.DataType.FLOAT
+        value = self.node.inputs[2 if self.node.op_type in _BLOCKED else 1]
         while value is not None and (node := value.producer()) is not None:
             if node.op_type == "Cast":
                 return ir.DataType(node.attributes["to"].as_int())
@@ -58,21 +68,26 @@ class Linear:
 
 
 def linears_of(graph: ir.Graph) -> list[Linear]:
-    names = {weight.value: weight.name.removesuffix(".weight") for weight in weights_of(graph)}
+    names = {weight.value: weight.name.removesuffix(".weight") for weight in layer_weights(graph)}
     linears = []
     for node in graph:
-        if node.op_type not in ("MatMul", "Gemm", "MatMulNBits"):
+        product = integer_product(node)
+        if product is not None and not product.convolves:
+            quantizer, operand = product.first, product.kernel.inputs[1]
+        elif node.op_type in ("MatMul", "Gemm", *_BLOCKED):
+            quantizer, operand = None, node.inputs[1]
+        else:
             continue
-        weight, flipped = _stored(node.inputs[1])
+        weight, flipped = _stored(operand)
         if weight is None or weight not in names or node.attributes.get_int("transA"):
             continue
-        if node.op_type == "MatMulNBits":
+        if node.op_type in _BLOCKED:
             sizes = node.attributes["K"].as_int(), node.attributes["N"].as_int()
             linears.append(Linear(node, names[weight], weight, *sizes, stored_by_output=True))
         elif len(shape := tensor_of(weight).shape.numpy()) == 2:
             flipped ^= bool(node.attributes.get_int("transB"))
             inputs, outputs = shape[::-1] if flipped else shape
-            linears.append(Linear(node, names[weight], weight, inputs, outputs, flipped))
+            linears.append(Linear(node, names[weight], weight, inputs, outputs, flipped, quantizer))
     return linears
 
 

@@ -156,7 +156,7 @@ def _attach(
         # The adapters of a packed projection share two products, the second block-diagonal.
         down = branch.add("Concat", *downs, axis=1) if len(downs) > 1 else downs[0]
         up = branch.add("Concat", *ups, axis=0) if len(ups) > 1 else ups[0]
-        change = branch.add("MatMul", branch.add("MatMul", linear.node.inputs[0], down), up)
+        change = branch.add("MatMul", branch.add("MatMul", linear.x, down), up)
         base = linear.node.outputs[0]
         total = branch.add("Add", None, change)
         total.type, total.shape = base.type, base.shape

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array, set_contents, tensor_of
 from onnxtrain.graph.walk import label_of
+from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import Linear, linears_of
 from onnxtrain.transforms.lora import Adapter
-from onnxtrain.transforms.weights import weights_of
 
 
 @dataclass
@@ -38,7 +38,7 @@ def merge(
 ) -> Rounding:
     """Packed weights stay packed, at the same bits and block size."""
     rounding, random = Rounding(), np.random.default_rng(0)
-    users = {weight.value: weight.users for weight in weights_of(graph)}
+    users = {weight.value: weight.users for weight in layer_weights(graph)}
     for linear in linears_of(graph):
         own = [adapters[part.name] for part in linear.parts if part.name in adapters]
         if not own:
@@ -62,7 +62,7 @@ def _require_mergeable(linear: Linear, users: tuple[ir.Node, ...]) -> None:
     if len(users) > 1:
         cause = "its weight is tied to another layer's"
     elif node.op_type != "MatMulNBits" and not tensor_of(linear.weight).dtype.is_floating_point():
-        cause = "its weight is in the QDQ form"
+        cause = "its weight is quantized, and not for MatMulNBits"
     elif len(node.inputs) > 4 and node.inputs[4] is not None:
         cause = "its groups are reordered (g_idx)"
     else:

@@ -11,6 +11,7 @@ from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.transforms.straight_through import straight_through
 
 
 def prepare(
@@ -26,7 +27,13 @@ def prepare(
         node = pending.pop()
         infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
         _doubt_einsum(node)
-        for choose in (_inline_formula, _fuse_silu, _look_up_first, _give_heads_an_axis):
+        for choose in (
+            straight_through,
+            _inline_formula,
+            _fuse_silu,
+            _look_up_first,
+            _give_heads_an_axis,
+        ):
             if (build := choose(node)) is not None:
                 try:
                     pending += editing.rewrite(node, build, opset)[::-1]

@@ -10,10 +10,11 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.transforms import lora as adapting
+from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.precision import HALF, widen
 from onnxtrain.transforms.unpack import unpack
-from onnxtrain.transforms.weights import choose, weights_of
+from onnxtrain.transforms.weights import choose
 
 
 class Tuning:
@@ -30,7 +31,7 @@ class Tuning:
         graph = model.graph
         lift_constants(model)
         editing.prune(graph)
-        weights = weights_of(graph)
+        weights = layer_weights(graph)
         if trainable is None:
             chosen = [] if lora else [weight for weight in weights if not weight.packed]
         else:

@@ -1,6 +1,8 @@
 """Turning a packed weight into a float one, so that it can be trained."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,45 +12,60 @@ from onnxtrain.autodiff.rules.quantized import dequantize
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight, detach
 from onnxtrain.graph.evaluate import evaluate
-from onnxtrain.graph.expression import Builder, Node
+from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.normalise import OPSET
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.graph.walk import label_of, operator_of
+from onnxtrain.transforms.integers import (
+    IntegerProduct,
+    integer_products,
+    lookup_dequantizer,
+    padded,
+)
+from onnxtrain.transforms.straight_through import float_weight
 from onnxtrain.transforms.weights import Weight
+
+_Add = Callable[..., ir.Value]
 
 
 def unpack(graph: ir.Graph, weight: Weight) -> ir.Value:
     """Give every user of the packed weight the same float one. The caller prunes the graph."""
-    products = [node for node in weight.users if node.op_type == "MatMulNBits"]
-    contents = dequantized((products or weight.users)[0])
-    name = re.sub(r"_(Q\d|DQ_|quantized).*$", "", name_of(weight.value))
+    products = {product.kernel: product for product in integer_products(graph)}
+    users = sorted(weight.users, key=lambda node: node.op_type != "MatMulNBits")
+    contents = _operand(users[0], products.get(users[0]))
+    name = re.sub(r"_(Q\d|DQ_|quantized|Bnb4).*$", "", name_of(weight.value))
     while name in graph.initializers:
         name += "_float"
-    value = add_weight(graph, name, np.ascontiguousarray(contents.T) if products else contents)
-    for node in weight.users:
-        steps = _with_float_weight(node, value, transposed=bool(products))
-        old, new = node.outputs[0], steps[-1].outputs[0]
-        new.type, new.shape = old.type, old.shape
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-        new.name = old.name
-        graph.insert_before(node, steps)
-        graph.remove(node, safe=True)
+    value = add_weight(graph, name, np.ascontiguousarray(contents))
+    for node in users:
+        product = products.get(node)
+        own = contents if node is users[0] else _operand(node, product)
+        flipped = not np.array_equal(own, contents)
+        if flipped and not np.array_equal(own, contents.T):
+            raise OnnxTrainError(
+                f"{weight.name} cannot be trained, because {label_of(users[0])} and "
+                f"{label_of(node)} dequantize it differently. Leave it out of what you train."
+            )
+        _replace(graph, node, product, value, flipped=flipped)
     return value
 
 
 def dequantized(node: ir.Node) -> Array:
     """The float matrix that a quantized operator stands for; `[N, K]` for `MatMulNBits`."""
+    return _evaluated(node, lambda builder: _dequantize(Node(builder, node)))
+
+
+def _operand(node: ir.Node, product: IntegerProduct | None) -> Array:
+    """The weight as the float operator in this node's place reads it."""
+    if product is not None:
+        return _evaluated(node, lambda builder: float_weight(builder, product))
+    return dequantized(node).T if node.op_type == "MatMulNBits" else dequantized(node)
+
+
+def _evaluated(node: ir.Node, build: Callable[[Builder], Tensor]) -> Array:
     builder = Builder(OPSET)
-    view = Node(builder, node)
-    attributes = {name: view.attribute(name) for name in node.attributes}
-    inputs = [view.optional(index) for index in range(len(node.inputs))]
-    if node.op_type == "GatherBlockQuantized":
-        rows = tensor_of(view.input(2).value).shape.numpy()[view.attribute("gather_axis", 0)]
-        inputs[1] = builder.arange(rows)
     try:
-        if node.op_type == "MatMulNBits":
-            return evaluate(dequantize(view, 0, view.attribute("N")))
-        return evaluate(builder.emit(operator_of(node), inputs, **attributes)[0])
+        return evaluate(build(builder))
     except UnsupportedError as error:
         raise OnnxTrainError(
             f"{node.op_type} ({label_of(node)}) {error}. Quantize the model again without that."
@@ -57,23 +74,61 @@ def dequantized(node: ir.Node) -> Array:
         detach(builder.nodes)
 
 
-def _with_float_weight(node: ir.Node, weight: ir.Value, *, transposed: bool) -> list[ir.Node]:
-    steps: list[ir.Node] = []
-    scope = (node.name or "").rpartition("/")[0] or name_of(node.outputs[0])
+def _dequantize(node: Node) -> Tensor:
+    source, builder = node.source, node.builder
+    if source.op_type == "MatMulNBits":
+        return dequantize(node, 0, node.attribute("N"))
+    inputs = [node.optional(index) for index in range(len(source.inputs))]
+    if source.op_type == "GatherBlockQuantized":
+        rows = tensor_of(node.input(2).value).shape.numpy()[node.attribute("gather_axis", 0)]
+        inputs[1] = builder.arange(rows)
+    elif after := lookup_dequantizer(source):
+        source, inputs = after, [node.input(0), *Node(builder, after).inputs[1:]]
+    elif source.op_type != "DequantizeLinear":
+        raise UnsupportedError("cannot be unpacked, since its activations stay integers")
+    return builder.emit(operator_of(source), inputs, **_attributes(source))[0]
 
-    def add(op_type: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:
-        output = ir.Value(name=f"{name_of(node.outputs[0])}/{op_type}")
+
+def _replace(
+    graph: ir.Graph,
+    node: ir.Node,
+    product: IntegerProduct | None,
+    weight: ir.Value,
+    *,
+    flipped: bool,
+) -> None:
+    last = product.last if product else lookup_dequantizer(node) or node
+    old, steps = last.outputs[0], list[ir.Node]()
+    scope = (node.name or "").rpartition("/")[0] or name_of(old)
+
+    def add(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        output = ir.Value(name=f"{name_of(old)}/{op_type}")
         name = f"{scope}/{op_type}_float"
         steps.append(ir.node(op_type, inputs, attributes, outputs=[output], name=name))
         return output
 
-    if node.op_type == "MatMulNBits":
-        product = add("MatMul", node.inputs[0], weight)
-        if len(node.inputs) > 5 and node.inputs[5] is not None:
-            add("Add", product, node.inputs[5])
-    elif node.op_type == "GatherBlockQuantized":
-        table = add("Transpose", weight) if transposed else weight
-        add("Gather", table, node.inputs[1], axis=node.attributes.get_int("gather_axis", 0))
-    else:
-        add("Identity", weight)
-    return steps
+    new = _in_float(node, product, add("Transpose", weight) if flipped else weight, add)
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    new.name = old.name
+    graph.insert_before(last, steps)
+    graph.remove(last, safe=True)
+
+
+def _in_float(
+    node: ir.Node, product: IntegerProduct | None, weight: ir.Value, add: _Add
+) -> ir.Value:
+    if product is not None and product.convolves:
+        return add("Conv", product.x, weight, **_attributes(node))
+    if product is not None or node.op_type == "MatMulNBits":
+        x, bias = (product.x, product.bias) if product else padded(node, 6)[::5]
+        result = add("MatMul", x, weight)
+        return result if bias is None else add("Add", result, bias)
+    if node.op_type == "DequantizeLinear":
+        return add("Identity", weight)
+    axis = node.attributes.get_int("axis" if node.op_type == "Gather" else "gather_axis", 0)
+    return add("Gather", weight, node.inputs[1], axis=axis)
+
+
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}

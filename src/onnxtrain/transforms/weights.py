@@ -13,8 +13,23 @@ from onnxtrain.errors import OnnxTrainError, suggestion
 from onnxtrain.graph.storage import name_of, tensor_of
 
 VIEWS = ("Identity", "Reshape", "Transpose", "Cast", "Squeeze", "Unsqueeze")
-_PACKED_INPUT = {"MatMulNBits": 1, "GatherBlockQuantized": 0, "DequantizeLinear": 0}
-_SETTINGS = {"DequantizeLinear": (1, 2), "QuantizeLinear": (1, 2)}
+_PACKED_INPUT = {
+    "MatMulNBits": 1,
+    "GatherBlockQuantized": 0,
+    "DequantizeLinear": 0,
+    "MatMulInteger": 1,
+    "ConvInteger": 1,
+    "DynamicQuantizeMatMul": 1,
+    "MatMulIntegerToFloat": 1,
+    "MatMulBnb4": 1,
+    "QAttention": 1,
+}
+_SETTINGS = {
+    "DequantizeLinear": (1, 2),
+    "QuantizeLinear": (1, 2),
+    "MatMulIntegerToFloat": (2, 3),
+    "QAttention": (3, 4),
+}
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
 _MEANINGLESS = re.compile(r"onnx::|val_\d|\d+$|/")
 _BUILDER_SPELLINGS = [

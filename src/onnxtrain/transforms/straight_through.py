@@ -1,0 +1,93 @@
+"""Giving runs of integer operators the gradient of the float operator that they stand for.
+
+The operators that make integers have no rule of their own, so a run that is not recognised here
+blocks the gradient with an error.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.autodiff.rules.integers import FAKE_QUANTIZE, kernel_weights, scaled
+from onnxtrain.graph import editing
+from onnxtrain.graph.expression import Builder, Node, Tensor
+from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.transforms.integers import (
+    IntegerProduct,
+    dynamic_quantizer,
+    integer_product,
+    made_with,
+    padded,
+)
+
+
+def straight_through(node: ir.Node) -> editing.Rewrite | None:
+    """The same values, from operators that treat rounding as the identity in their gradient."""
+    product = integer_product(node)
+    if product is not None and product.first is not node:
+        return lambda view: [_as_one_operator(view.builder, product)]
+    quantizer = _quantizer_undone_by(node) if node.op_type == "DequantizeLinear" else None
+    return None if quantizer is None else lambda view: [_rounded(Node(view.builder, quantizer))]
+
+
+def float_weight(builder: Builder, product: IntegerProduct) -> Tensor:
+    """The second operand of the float operator that the product stands for."""
+    if quantizer := dynamic_quantizer(product.levels, product.scale, product.zero):
+        return _rounded(Node(builder, quantizer))
+    levels, scale = Tensor(builder, product.levels), Tensor(builder, product.scale)
+    zero = _optional(builder, product.zero)
+    return (kernel_weights if product.convolves else scaled)(levels, scale, zero)
+
+
+def _as_one_operator(builder: Builder, product: IntegerProduct) -> Tensor:
+    bias = _optional(builder, product.bias)
+    if not product.convolves and not made_with(product.levels, "DynamicQuantizeLinear"):
+        stored = (_optional(builder, v) for v in (product.levels, product.scale, product.zero))
+        return Tensor(builder, product.x).op(f"{MICROSOFT}.DynamicQuantizeMatMul", *stored, bias)
+    x, weight = _rounded(Node(builder, product.first)), float_weight(builder, product)
+    if product.convolves:
+        return x.op("Conv", weight, **_attributes(product.kernel))
+    return x @ weight + (bias or 0)
+
+
+def _rounded(quantizer: Node) -> Tensor:
+    x = quantizer.input(0)
+    rounded = x.op(FAKE_QUANTIZE, *quantizer.inputs[1:], **_attributes(quantizer.source))
+    # Nothing infers the shape of an operator of ours, so a reshape states it.
+    return rounded if x.rank is None else rounded.reshape(x.op("Shape"))
+
+
+def _quantizer_undone_by(node: ir.Node) -> ir.Node | None:
+    levels, scale, zero = padded(node, 3)
+    # PyTorch's exporter casts the levels to the type that they already have.
+    while (cast := made_with(levels, "Cast")) and _types(cast.inputs[0], levels) == 1:
+        levels = cast.inputs[0]
+    quantizer = dynamic_quantizer(levels, scale, zero) or made_with(levels, "QuantizeLinear")
+    if quantizer is None or quantizer.domain or _types(quantizer.inputs[0], node.outputs[0]) != 1:
+        return None
+    if quantizer.op_type == "DynamicQuantizeLinear":
+        return quantizer
+    same_grid = all(map(_equal, padded(quantizer, 3)[1:], (scale, zero))) and all(
+        quantizer.attributes.get_int(name, default) == node.attributes.get_int(name, default)
+        for name, default in (("axis", 1), ("block_size", 0))
+    )
+    return quantizer if same_grid else None
+
+
+def _equal(a: ir.Value | None, b: ir.Value | None) -> bool:
+    if a is None or b is None or a.const_value is None or b.const_value is None:
+        return a is b
+    return np.array_equal(a.const_value.numpy(), b.const_value.numpy())
+
+
+def _types(*values: ir.Value | None) -> int:
+    return len({value.dtype for value in values if value is not None})
+
+
+def _optional(builder: Builder, value: ir.Value | None) -> Tensor | None:
+    return None if value is None else Tensor(builder, value)
+
+
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
