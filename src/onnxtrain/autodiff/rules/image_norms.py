@@ -38,9 +38,9 @@ def instance_norm(node: Node, dy: Tensor) -> Gradients:
 
 @gradient("LRN")
 def local_response_norm(node: Node, dy: Tensor) -> Gradients:
-    x, size = node.input(0), node.attribute("size")
-    alpha, beta = node.attribute("alpha", 1e-4) / size, node.attribute("beta", 0.75)
-    base = _over_channels(x * x, size, (size - 1) // 2) * alpha + node.attribute("bias", 1.0)
+    x, size = node.input(0), int(node.attribute("size"))
+    alpha, beta = float(node.attribute("alpha", 1e-4)) / size, float(node.attribute("beta", 0.75))
+    base = _over_channels(x * x, size, (size - 1) // 2) * alpha + float(node.attribute("bias", 1))
     direct = dy * base.op("Pow", -beta)
     return direct - x * _over_channels(direct * x / base, size, size // 2) * (2 * alpha * beta)
 
@@ -66,7 +66,7 @@ def _standardised(
 
 
 def _inverse_deviation(node: Node, variance: Tensor) -> Tensor:
-    return (variance + node.attribute("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+    return (variance + float(node.attribute("epsilon", 1e-5))).op("Sqrt").op("Reciprocal")
 
 
 def _over_channels(x: Tensor, size: int, before: int) -> Tensor:
