@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 import onnxtrain
+from onnxtrain.autodiff.registry import RULES
 
 API = (Path(__file__).parent.parent / "docs/api.md").read_text()
 
@@ -19,6 +20,7 @@ def test_the_public_names_are_the_documented_ones():
 
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(RULES, "com.example.Cube", None)  # Undone after the test.
     onnx.save(graphs.mlp()[0], "model.onnx")
     exec("\n".join(re.findall(r"```python\n(.*?)```", API, re.DOTALL)), {})
     feeds = {"x": np.ones((4, 5), np.float32)}

@@ -5,19 +5,26 @@ The names in `__all__` are the public interface. The submodules are private.
 
 from importlib.metadata import version as _version
 
+from onnxtrain.autodiff.custom import register_gradient
 from onnxtrain.errors import GradientError, OnnxTrainError
 from onnxtrain.runtime.differentiate import differentiate
 from onnxtrain.runtime.module import Module
 from onnxtrain.runtime.vjp import vjp
+from onnxtrain.training.fit import fit
 from onnxtrain.training.optimizers import SGD, AdamW, clip_grad_norm
 from onnxtrain.training.schedules import Schedule
 from onnxtrain.transforms.lora import LoRA
+from onnxtrain.transforms.objectives import L1, MSE, BCEWithLogits, CrossEntropy
 
 __version__ = _version("onnxtrain")
 
 __all__ = [
+    "L1",
+    "MSE",
     "SGD",
     "AdamW",
+    "BCEWithLogits",
+    "CrossEntropy",
     "GradientError",
     "LoRA",
     "Module",
@@ -25,5 +32,7 @@ __all__ = [
     "Schedule",
     "clip_grad_norm",
     "differentiate",
+    "fit",
+    "register_gradient",
     "vjp",
 ]

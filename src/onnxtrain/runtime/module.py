@@ -4,18 +4,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
-
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, ModelLike, name_of
-from onnxtrain.runtime.checks import Names, as_names, checked_inputs, differentiable, look_up
-from onnxtrain.runtime.program import Program
+from onnxtrain.runtime.checks import Names, as_names
+from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.saved import Saved
 from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.prepare import prepare
-from onnxtrain.transforms.tuning import Tuning
+from onnxtrain.transforms.objectives import LOSS, Loss
 
 
 class Module:
@@ -26,12 +23,15 @@ class Module:
             weight that is named becomes a float one, with a warning. The default is every float
             weight, or none if `lora` is given.
         lora: Adapters to add and train.
+        loss: A loss such as `CrossEntropy()`, or a model that computes one from inputs named
+            after this model's outputs. It becomes the output `"loss"`.
         input_gradients: The inputs whose gradients `backward` returns.
-        seed: Seeds the adapters' initial values.
+        seed: Seeds the adapters' initial values, and dropout.
 
     Attributes:
         parameters: The trainable arrays by name. A change shows in the next `forward`.
         gradients: What `backward` has added up for each parameter.
+        buffers: Running statistics, which `forward` updates in training mode.
     """
 
     def __init__(
@@ -40,51 +40,58 @@ class Module:
         *,
         trainable: Names | None = None,
         lora: LoRA | None = None,
+        loss: Loss | ModelLike | None = None,
         input_gradients: Names = (),
         seed: int = 0,
     ) -> None:
         patterns = None if trainable is None else as_names(trainable)
-        self._tuning = Tuning(storage.load(model), patterns, lora)
-        if notice := self._tuning.notice():
-            warnings.warn(notice, stacklevel=2)
-        self.parameters = self._tuning.initial_parameters(seed)
-        self.gradients = {name: np.zeros_like(array) for name, array in self.parameters.items()}
-        prepared = prepare(self._tuning.training_model(self.parameters), self.parameters)
-        graph = prepared.graph
-        self._inputs = [value for value in graph.inputs if value.name not in self.parameters]
         self._upstream = as_names(input_gradients)
-        wrt = [
-            *look_up(self.parameters, graph.inputs, "weight"),
-            *differentiable(self._upstream, self._inputs, "input"),
-        ]
-        self._program = Program(prepared, self._inputs, graph.outputs, wrt)
-        self._program.require_gradients(wrt)
-        self.input_names = [name_of(value) for value in self._inputs]
-        self.output_names = list(self._program.output_names)
+        self._network = Network(storage.load(model), patterns, lora, loss, self._upstream, seed)
+        if notice := self._network.tuning.notice():
+            warnings.warn(notice, stacklevel=2)
+        self.input_names = [name_of(value) for value in self._network.inputs]
+        self.output_names = list(self._network.output_names)
         self.training = True
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return self._network.parameters
+
+    @property
+    def gradients(self) -> dict[str, Array]:
+        return self._network.gradients
+
+    @property
+    def buffers(self) -> dict[str, Array]:
+        return self._network.buffers
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], Saved]:
         """The outputs, and the saved values for one call of `backward`."""
-        saved = Saved(self._program, checked_inputs(inputs, self._inputs), self.parameters)
-        return saved.take_outputs(), saved
+        return self._network.forward(inputs, self.training)
 
-    def backward(self, saved: Saved, output_gradients: Mapping[str, Any]) -> dict[str, Array]:
+    def backward(
+        self, saved: Saved, output_gradients: Mapping[str, Any] | None = None
+    ) -> dict[str, Array]:
         """Add to `gradients`, and return the gradients of the `input_gradients` inputs.
 
-        Outputs left out of `output_gradients` get no gradient, and cost nothing.
+        Outputs left out of `output_gradients` get no gradient, and cost nothing. The default is
+        a gradient of 1 for the output `"loss"`.
         """
-        if not isinstance(saved, Saved) or saved.program is not self._program:
+        if not isinstance(saved, Saved) or not self._network.owns(saved):
             raise OnnxTrainError("Pass the saved values that this module's forward returned.")
+        if output_gradients is None:
+            if LOSS not in self.output_names:
+                raise OnnxTrainError("Pass the outputs' gradients, or give the module a `loss`.")
+            output_gradients = {LOSS: saved.zeros(LOSS) + 1}
         found = saved.backward(output_gradients, self.parameters, self.gradients)
-        return {
-            name: found[name] if name in found else saved.zeros(name) for name in self._upstream
-        }
+        return {name: found[name] if name in found else saved.zeros(name) for name in self._upstream}
 
     def zero_grad(self) -> None:
         for gradient in self.gradients.values():
             gradient.fill(0)
 
     def train(self, mode: bool = True) -> Self:
+        """In training mode dropout is on, and batch normalisation uses each batch's statistics."""
         self.training = mode
         return self
 
@@ -92,5 +99,5 @@ class Module:
         return self.train(False)
 
     def export(self, path: StrPath) -> None:
-        """Write the trained model for inference, with LoRA as unmerged branches."""
-        storage.save(self._tuning.deployed(self.parameters), path)
+        """Write the trained model for inference, with LoRA as unmerged branches and no loss."""
+        storage.save(self._network.deployed(), path)

@@ -15,8 +15,11 @@ _CHUNK = 1 << 16
 
 
 class Trainable(Protocol):
-    parameters: dict[str, Array]
-    gradients: dict[str, Array]
+    @property
+    def parameters(self) -> dict[str, Array]: ...
+
+    @property
+    def gradients(self) -> dict[str, Array]: ...
 
 
 class _Optimizer(abc.ABC):

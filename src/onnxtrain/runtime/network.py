@@ -1,0 +1,118 @@
+"""A model's parameters and its program for each mode: what a `Module` and a task both train."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph.normalise import lift_constants
+from onnxtrain.graph.storage import Array, ModelLike, name_of, set_contents, tensor_of
+from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up
+from onnxtrain.runtime.program import Keep, Program
+from onnxtrain.runtime.saved import Saved
+from onnxtrain.transforms import modes, objectives
+from onnxtrain.transforms.lora import LoRA
+from onnxtrain.transforms.precision import HALF
+from onnxtrain.transforms.prepare import prepare
+from onnxtrain.transforms.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class _Mode:
+    program: Program
+    dropouts: int
+    updates: dict[str, str]
+    """The output that holds each running statistic's next value."""
+
+
+class Network:
+    """Takes over `model`, which should be a private copy. The options are `Module`'s."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        trainable: Sequence[str] | None,
+        lora: LoRA | None,
+        loss: objectives.Loss | ModelLike | None = None,
+        input_gradients: Sequence[str] = (),
+        seed: int = 0,
+    ) -> None:
+        lift_constants(model)
+        statistics = modes.for_inference(model.graph)
+        self.tuning = Tuning(model, trainable, lora)
+        if trained := [name for name in statistics if name in self.tuning.weights]:
+            raise OnnxTrainError(
+                f"{listing(trained)}: a running statistic follows the data, and takes no "
+                "gradient. Leave it out of what you train."
+            )
+        self.parameters = self.tuning.initial_parameters(seed)
+        self.gradients = {name: np.zeros(a.shape, a.dtype) for name, a in self.parameters.items()}
+        self.buffers = {
+            name: np.array(array, np.float32 if tensor_of(value).dtype in HALF else None)
+            for name, array in statistics.items()
+            if (value := model.graph.initializers.get(name)) is not None
+        }
+        self._loss, self._upstream, self._seed = loss, input_gradients, seed
+        self._has_modes = modes.has_modes(model.graph)
+        self._modes: dict[bool, _Mode] = {}
+        self._mode(training=True)
+        self.reseed(0)
+
+    def reseed(self, step: int) -> None:
+        """Make the next dropout masks depend on the seed and this step alone."""
+        self._random = np.random.PCG64([self._seed, step])
+
+    def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
+        mode, feeds = self._mode(training), checked_inputs(inputs, self.inputs)
+        if mode.dropouts:
+            feeds[modes.SEEDS] = self._random.random_raw(mode.dropouts).astype(np.int32)
+        # Copies, so that this pass's backward is not touched by a later pass's update.
+        feeds |= {name: array.copy() for name, array in self.buffers.items()}
+        saved = Saved(mode.program, feeds, self.parameters)
+        outputs = saved.take_outputs()
+        for name, output in mode.updates.items():
+            self.buffers[name][...] = outputs.pop(output)
+        return outputs, saved
+
+    def predict(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs in evaluation mode, keeping nothing."""
+        feeds = checked_inputs(inputs, self.inputs) | self.buffers
+        return self._mode(False).program.forward(feeds, self.parameters, Keep.NOTHING)[0]
+
+    def owns(self, saved: Saved) -> bool:
+        return any(mode.program is saved.program for mode in self._modes.values())
+
+    def deployed(self) -> ir.Model:
+        """The trained model in evaluation mode, without the loss."""
+        model = self.tuning.deployed(self.parameters)
+        for name, array in self.buffers.items():
+            value = model.graph.initializers[name]
+            set_contents(value, ir.Tensor(array.astype(tensor_of(value).dtype.numpy()), name=name))
+        return model
+
+    def _mode(self, training: bool) -> _Mode:
+        training = training and self._has_modes
+        if training not in self._modes:
+            self._modes[training] = self._compile(training)
+        return self._modes[training]
+
+    def _compile(self, training: bool) -> _Mode:
+        model = prepare(self.tuning.training_model(self.parameters), {*self.parameters, *self.buffers})
+        graph = model.graph
+        if self._loss is not None:
+            objectives.attach(model, self._loss)
+        state = {*self.parameters, *self.buffers}
+        self.inputs = [value for value in graph.inputs if value.name not in state]
+        self.output_names = [name_of(value) for value in graph.outputs]
+        dropouts, updates = modes.for_training(model, set(self.buffers)) if training else (0, {})
+        wrt = [
+            *look_up(self.parameters, graph.inputs, "weight"),
+            *differentiable(self._upstream, self.inputs, "input"),
+        ]
+        fed = [value for value in graph.inputs if value.name not in self.parameters]
+        program = Program(model, fed, [*graph.outputs, *updates.values()], wrt)
+        program.require_gradients(wrt)
+        return _Mode(program, dropouts, {name: name_of(value) for name, value in updates.items()})

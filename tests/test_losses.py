@@ -1,0 +1,119 @@
+"""Losses in the graph against PyTorch's, `fit`, and users' own rules."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import graphs
+import onnxtrain
+from graphs import MICROSOFT, node, relative_error
+from onnxtrain.autodiff.registry import RULES
+from rule_cases.case import ints, normal, positive
+
+WEIGHT = [0.5, 2.0, 1.0, 3.0]
+LABELS = ints([0, 3, -100, 1], [2, 2, 1, -100])
+
+
+def scaled(x, loss, shapes="dynamic"):
+    model = graphs.model([node("Mul", "x,w")], {"x": x}, weights={"w": np.ones_like(x)}, shapes=shapes)
+    return onnxtrain.Module(model, loss=loss)
+
+
+def check(x, loss, truth, reference, shapes="dynamic"):
+    module, tensor = scaled(x, loss, shapes), torch.tensor(x, requires_grad=True)
+    assert (module.input_names, module.output_names) == (["x", *truth], ["loss", "y"])
+    outputs, saved = module.forward({"x": x, **truth})
+    module.backward(saved)
+    expected = reference(tensor, *map(torch.tensor, truth.values()))
+    expected.backward()
+    assert outputs["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert relative_error(module.gradients["w"], tensor.grad * x) < 1e-5
+
+
+@pytest.mark.parametrize("shapes", ["static", "dynamic", "unknown"])
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize(("weight", "smoothing"), [(None, 0), (None, 0.2), (WEIGHT, 0), (WEIGHT, 0.2)])
+def test_cross_entropy(weight, smoothing, axis, shapes):
+    def reference(logits, labels):
+        table = weight and torch.tensor(weight)
+        return functional.cross_entropy(logits.movedim(axis, 1), labels, table, label_smoothing=smoothing)
+
+    loss = onnxtrain.CrossEntropy(axis=axis, weight=weight, label_smoothing=smoothing)
+    check(normal(2, 4, 4), loss, {"labels": LABELS}, reference, shapes)
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference"),
+    [
+        (onnxtrain.MSE(), functional.mse_loss),
+        (onnxtrain.L1(), functional.l1_loss),
+        (onnxtrain.BCEWithLogits(), functional.binary_cross_entropy_with_logits),
+        (onnxtrain.BCEWithLogits(pos_weight=WEIGHT), torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(WEIGHT))),
+    ],
+)
+def test_elementwise_losses_hold_on_large_values(loss, reference):
+    x = normal(3, 4)
+    x[0, :2] = 200, -200
+    check(x, loss, {"target": positive(3, 4) / 2}, reference)
+
+
+def test_a_users_own_loss_graph():
+    x, goal = normal(3, 4), normal(4)
+    nodes = [node("Sub", "y,goal", "w"), node("Pow", "w,four", "loss")]
+    loss = graphs.model(nodes, {"y": x, "goal": goal}, "loss", {"four": np.float32(4)}, opset=13)
+    check(x, loss, {"goal": goal}, lambda y, goal: ((y - goal) ** 4).mean())
+
+
+def test_only_ignored_labels_give_zero():
+    module = scaled(x := normal(2, 4), onnxtrain.CrossEntropy())
+    outputs, saved = module.forward({"x": x, "labels": ints(-100, -100)})
+    module.backward(saved)
+    assert outputs["loss"] == 0 and not module.gradients["w"].any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "truth"),
+    [
+        (onnxtrain.CrossEntropy(), {"labels": ints(0, -1)}),
+        (onnxtrain.CrossEntropy(), {"labels": ints(0, 4)}),
+        (onnxtrain.CrossEntropy(), {"labels": ints(0)}),
+        (onnxtrain.MSE(), {"target": normal(1, 4)}),
+    ],
+)
+def test_a_truth_that_does_not_fit_is_refused(loss, truth):
+    with pytest.raises(onnxtrain.OnnxTrainError, match="shapes and values"):
+        scaled(x := normal(2, 4), loss).forward({"x": x, **truth})
+
+
+def test_fit_follows_pytorch():
+    model, weights = graphs.mlp()
+    module = onnxtrain.Module(model, loss=onnxtrain.MSE())
+    batches = [(normal(rows, 5), normal(rows, 3)) for rows in (4, 2, 7)]
+    losses = onnxtrain.fit(module, batches, onnxtrain.SGD(module, 0.1), epochs=2, max_grad_norm=0.5)
+    a, b, c, d = tensors = [torch.tensor(array, requires_grad=True) for array in weights.values()]
+    optimizer, expected = torch.optim.SGD(tensors, 0.1), []
+    for x, target in batches * 2:
+        optimizer.zero_grad()
+        loss = functional.mse_loss((torch.tensor(x) @ a.T + b).tanh() @ c.T + d, torch.tensor(target))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(tensors, 0.5)
+        optimizer.step()
+        expected.append(loss.item())
+    assert losses == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(onnxtrain.OnnxTrainError, match="runs out after one epoch"):
+        onnxtrain.fit(module, iter(batches), onnxtrain.SGD(module), epochs=2)
+
+
+def test_a_registered_rule_is_used(monkeypatch):
+    monkeypatch.setitem(RULES, f"{MICROSOFT}.Inverse", None)  # Undone after the test.
+
+    @onnxtrain.register_gradient(f"{MICROSOFT}.Inverse")
+    def inverse(node, dy):
+        flipped = node.outputs[0].op("Transpose")
+        return [-(flipped @ dy @ flipped)]
+
+    x, dy = normal(3, 3) + 3 * np.eye(3, dtype=np.float32), normal(3, 3)
+    _, pullback = onnxtrain.vjp(graphs.model([node(f"{MICROSOFT}.Inverse", "x")], {"x": x}), {"x": x}, "x")
+    _, expected = torch.autograd.functional.vjp(torch.inverse, torch.tensor(x), torch.tensor(dy))
+    assert relative_error(pullback({"y": dy})["x"], expected) < 1e-5
