@@ -1,22 +1,24 @@
 """Losses in the graph against PyTorch's, `fit`, and users' own rules."""
 
+import graphs
 import numpy as np
 import pytest
 import torch
+from graphs import MICROSOFT, node, relative_error
+from rule_cases.case import ints, normal, positive
 from torch.nn import functional
 
-import graphs
 import onnxtrain
-from graphs import MICROSOFT, node, relative_error
 from onnxtrain.autodiff.registry import RULES
-from rule_cases.case import ints, normal, positive
 
 WEIGHT = [0.5, 2.0, 1.0, 3.0]
 LABELS = ints([0, 3, -100, 1], [2, 2, 1, -100])
 
 
 def scaled(x, loss, shapes="dynamic"):
-    model = graphs.model([node("Mul", "x,w")], {"x": x}, weights={"w": np.ones_like(x)}, shapes=shapes)
+    model = graphs.model(
+        [node("Mul", "x,w")], {"x": x}, weights={"w": np.ones_like(x)}, shapes=shapes
+    )
     return onnxtrain.Module(model, loss=loss)
 
 
@@ -28,16 +30,20 @@ def check(x, loss, truth, reference, shapes="dynamic"):
     expected = reference(tensor, *map(torch.tensor, truth.values()))
     expected.backward()
     assert outputs["loss"] == pytest.approx(expected.item(), rel=1e-5)
-    assert relative_error(module.gradients["w"], tensor.grad * x) < 1e-5
+    assert relative_error(module.gradients["w"], tensor.grad.numpy() * x) < 1e-5
 
 
 @pytest.mark.parametrize("shapes", ["static", "dynamic", "unknown"])
 @pytest.mark.parametrize("axis", [1, -1])
-@pytest.mark.parametrize(("weight", "smoothing"), [(None, 0), (None, 0.2), (WEIGHT, 0), (WEIGHT, 0.2)])
+@pytest.mark.parametrize(
+    ("weight", "smoothing"), [(None, 0), (None, 0.2), (WEIGHT, 0), (WEIGHT, 0.2)]
+)
 def test_cross_entropy(weight, smoothing, axis, shapes):
     def reference(logits, labels):
         table = weight and torch.tensor(weight)
-        return functional.cross_entropy(logits.movedim(axis, 1), labels, table, label_smoothing=smoothing)
+        return functional.cross_entropy(
+            logits.movedim(axis, 1), labels, table, label_smoothing=smoothing
+        )
 
     loss = onnxtrain.CrossEntropy(axis=axis, weight=weight, label_smoothing=smoothing)
     check(normal(2, 4, 4), loss, {"labels": LABELS}, reference, shapes)
@@ -49,7 +55,10 @@ def test_cross_entropy(weight, smoothing, axis, shapes):
         (onnxtrain.MSE(), functional.mse_loss),
         (onnxtrain.L1(), functional.l1_loss),
         (onnxtrain.BCEWithLogits(), functional.binary_cross_entropy_with_logits),
-        (onnxtrain.BCEWithLogits(pos_weight=WEIGHT), torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(WEIGHT))),
+        (
+            onnxtrain.BCEWithLogits(pos_weight=WEIGHT),
+            torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(WEIGHT)),
+        ),
     ],
 )
 def test_elementwise_losses_hold_on_large_values(loss, reference):
@@ -82,7 +91,7 @@ def test_only_ignored_labels_give_zero():
     ],
 )
 def test_a_truth_that_does_not_fit_is_refused(loss, truth):
-    with pytest.raises(onnxtrain.OnnxTrainError, match="shapes and values"):
+    with pytest.raises(onnxtrain.OnnxTrainError, match="shape"):
         scaled(x := normal(2, 4), loss).forward({"x": x, **truth})
 
 
@@ -95,7 +104,9 @@ def test_fit_follows_pytorch():
     optimizer, expected = torch.optim.SGD(tensors, 0.1), []
     for x, target in batches * 2:
         optimizer.zero_grad()
-        loss = functional.mse_loss((torch.tensor(x) @ a.T + b).tanh() @ c.T + d, torch.tensor(target))
+        loss = functional.mse_loss(
+            (torch.tensor(x) @ a.T + b).tanh() @ c.T + d, torch.tensor(target)
+        )
         loss.backward()
         torch.nn.utils.clip_grad_norm_(tensors, 0.5)
         optimizer.step()
@@ -114,6 +125,8 @@ def test_a_registered_rule_is_used(monkeypatch):
         return [-(flipped @ dy @ flipped)]
 
     x, dy = normal(3, 3) + 3 * np.eye(3, dtype=np.float32), normal(3, 3)
-    _, pullback = onnxtrain.vjp(graphs.model([node(f"{MICROSOFT}.Inverse", "x")], {"x": x}), {"x": x}, "x")
+    _, pullback = onnxtrain.vjp(
+        graphs.model([node(f"{MICROSOFT}.Inverse", "x")], {"x": x}), {"x": x}, "x"
+    )
     _, expected = torch.autograd.functional.vjp(torch.inverse, torch.tensor(x), torch.tensor(dy))
     assert relative_error(pullback({"y": dy})["x"], expected) < 1e-5

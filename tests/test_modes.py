@@ -1,13 +1,13 @@
 """Dropout and batch normalisation in training and evaluation mode."""
 
+import graphs
 import numpy as np
 import pytest
 import torch
-
-import graphs
-import onnxtrain
 from graphs import node, relative_error
 from rule_cases.case import normal, positive
+
+import onnxtrain
 
 ONES = {"x": np.ones((200, 50), np.float32)}
 
@@ -27,7 +27,12 @@ def test_dropout_follows_the_mode_and_the_seed(options, tmp_path):
     second, _ = module.forward(ONES)
     np.testing.assert_allclose(np.unique(first["y"]), [0, 4 / 3])
     np.testing.assert_array_equal(twin.forward(ONES)[0]["y"], first["y"])
-    for independent in (first["z"], second["y"], other.forward(ONES)[0]["y"], np.roll(first["y"], 1)):
+    for independent in (
+        first["z"],
+        second["y"],
+        other.forward(ONES)[0]["y"],
+        np.roll(first["y"], 1),
+    ):
         assert np.mean(independent == 0) == pytest.approx(0.25, abs=0.02)
         assert np.mean(independent + first["y"] == 0) == pytest.approx(0.25**2, abs=0.01)
     module.backward(saved, {"y": (dy := normal(200, 50))})
@@ -58,7 +63,12 @@ def test_running_statistics_update_and_are_exported(opset, tmp_path):
     y, statistics = torch.tensor(x), []
     for _ in range(2):
         found = (y.mean((0, 2)), y.var((0, 2), correction=0))
-        statistics.append([0.8 * torch.tensor(stored[n]) + 0.2 * s.detach() for n, s in zip(("mean", "var"), found, strict=True)])
+        statistics.append(
+            [
+                0.8 * torch.tensor(stored[n]) + 0.2 * s.detach()
+                for n, s in zip(("mean", "var"), found, strict=True)
+            ]
+        )
         y = torch.nn.functional.batch_norm(y, None, None, scale, bias, training=True)
     y.backward(torch.tensor(dy))
     outputs, saved = module.forward({"x": x})

@@ -84,7 +84,9 @@ class Module:
                 raise OnnxTrainError("Pass the outputs' gradients, or give the module a `loss`.")
             output_gradients = {LOSS: saved.zeros(LOSS) + 1}
         found = saved.backward(output_gradients, self.parameters, self.gradients)
-        return {name: found[name] if name in found else saved.zeros(name) for name in self._upstream}
+        return {
+            name: found[name] if name in found else saved.zeros(name) for name in self._upstream
+        }
 
     def zero_grad(self) -> None:
         for gradient in self.gradients.values():

@@ -100,7 +100,9 @@ class Network:
         return self._modes[training]
 
     def _compile(self, training: bool) -> _Mode:
-        model = prepare(self.tuning.training_model(self.parameters), {*self.parameters, *self.buffers})
+        model = prepare(
+            self.tuning.training_model(self.parameters), {*self.parameters, *self.buffers}
+        )
         graph = model.graph
         if self._loss is not None:
             objectives.attach(model, self._loss)

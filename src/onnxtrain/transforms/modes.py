@@ -2,7 +2,6 @@
 
 import functools
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.graph import editing
@@ -64,7 +63,8 @@ def for_training(model: ir.Model, statistics: set[str]) -> tuple[int, dict[str, 
 def _drops(node: ir.Node) -> bool:
     """A Dropout whose mode is an input of the model stays the caller's to switch."""
     _, ratio, mode = [*node.inputs, None, None][:3]
-    return node.op_type == "Dropout" and mode is None and not np.array_equal(known(ratio), 0)
+    never = (share := known(ratio)) is not None and not share.any()
+    return node.op_type == "Dropout" and mode is None and not never
 
 
 def _seeded_dropout(node: Node, seeds: ir.Value, index: int) -> list[Tensor]:
