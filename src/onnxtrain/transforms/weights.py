@@ -1,6 +1,7 @@
 """A model's weights: which tensors they are, what people call them, and choosing among them."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from onnxtrain.autodiff.driver import is_float
 from onnxtrain.autodiff.registry import PIECEWISE_CONSTANT, rule_for
 from onnxtrain.errors import OnnxTrainError, suggestion
 from onnxtrain.graph.storage import name_of, tensor_of
+from onnxtrain.transforms.constants import Use, why_constant
+from onnxtrain.transforms.duplicates import separate_duplicates
+from onnxtrain.transforms.naming import HEADS, readable_name
+from onnxtrain.transforms.provenance import scope_of
 
 VIEWS = ("Identity", "Reshape", "Transpose", "Cast", "Squeeze", "Unsqueeze")
 _PACKED_INPUT = {
@@ -30,15 +35,7 @@ _SETTINGS = {
     "MatMulIntegerToFloat": (2, 3),
     "QAttention": (3, 4),
 }
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
-_MEANINGLESS = re.compile(r"onnx::|val_\d|\d+$|/")
-_BUILDER_SPELLINGS = [
-    (r"\.(MatMul|Add)\.(weight|bias).*$", r".\2"),
-    (r"\.weight_(Q\d|DQ_).*$", ".weight"),
-    (r"(\.layers\.\d+)\.attn\.", r"\1.self_attn."),
-    (r"_norm\.layernorm\.", "_norm."),
-    (r"\.layers\.\d+\.final_norm_layernorm\.", ".norm."),
-]
+_LAYER = re.compile(r"(?:^|\.)(?:layers?\d*|h|(?:res)?blocks?)[._]+\d+\.")
 
 
 @dataclass(frozen=True)
@@ -52,39 +49,58 @@ class Weight:
     @property
     def aliases(self) -> list[str]:
         """A tied weight also answers to the name of each layer that uses it."""
-        scopes = [f"{scope}.weight" for node in self.users if (scope := _scope(node))]
+        scopes = [f"{scope}.weight" for node in self.users if (scope := scope_of(node))]
         return [self.name, name_of(self.value), *(scopes if len(self.users) > 1 else [])]
 
 
 def weights_of(graph: ir.Graph) -> list[Weight]:
-    """Every weight in order of first use. Scalars, scales and tables are constants, not weights."""
-    order = {node: index for index, node in enumerate(graph.all_nodes())}
-    weights = []
-    for value in graph.initializers.values():
-        uses = sorted(_real_uses(value), key=lambda use: order.get(use[0], 0))
-        packed = not is_float(value)
-        users = tuple(
-            node
-            for node, index in uses
-            if (_PACKED_INPUT.get(node.op_type) == index if packed else _is_operand(node, index))
+    """Every weight in order of first use. Masks, tables and statistics are not weights.
+
+    Weights that an exporter merged are first given initializers of their own, in `graph`.
+    """
+    found = [(value, uses) for value, uses, reason in _stored(graph) if reason is None]
+    names = [readable_name(value, uses) for value, uses in found]
+    taken = {name for name, (value, _) in zip(names, found, strict=True) if name == value.name}
+    return [
+        Weight(
+            value,
+            name if name == value.name else _unused(name, taken),
+            not is_float(value),
+            tuple(node for node, _ in uses),
         )
-        if users and len(tensor_of(value).shape):
-            weights.append(Weight(value, _readable(name_of(value), users[0]), packed, users))
-    return sorted(weights, key=lambda weight: order.get(weight.users[0], 0))
+        for name, (value, uses) in zip(names, found, strict=True)
+    ]
+
+
+def constants_of(graph: ir.Graph) -> dict[Weight, str]:
+    """The float tensors that are not weights, each with what it is instead."""
+    return {
+        Weight(value, name_of(value), False, tuple(node for node, _ in uses)): reason
+        for value, uses, reason in _stored(graph)
+        if reason is not None
+    }
 
 
 def choose(weights: Sequence[Weight], patterns: Sequence[str]) -> list[Weight]:
-    """The weights named by `all`, `last:N` or patterns, each of which must match something."""
+    """The weights named by `all`, `last:N` or patterns, each of which must match something.
+
+    A constant of the same graph is chosen only by its exact name.
+    """
     names = {name_of(weight.value): weight.aliases for weight in weights}
+    graph = weights[0].value.graph if weights else None
+    others = set() if graph is None else set(patterns) & (graph.initializers.keys() - names)
+    constants = {c.name: c for c in constants_of(graph)} if graph is not None and others else {}
     chosen: set[str] = set()
     for pattern in patterns:
         if pattern == "all":
             chosen.update(names)
         elif pattern.startswith("last:"):
             chosen.update(name_of(weight.value) for weight in _last_layers(weights, pattern))
+        elif pattern in constants:
+            chosen.add(pattern)
         else:
             chosen.update(matching(pattern, names, "weight"))
-    return [weight for weight in weights if weight.value.name in chosen]
+    return [weight for weight in (*weights, *constants.values()) if weight.value.name in chosen]
 
 
 def matching(pattern: str, aliases: Mapping[str, Sequence[str]], kind: str) -> list[str]:
@@ -110,8 +126,8 @@ def matching(pattern: str, aliases: Mapping[str, Sequence[str]], kind: str) -> l
 
 def _last_layers(weights: Sequence[Weight], pattern: str) -> list[Weight]:
     """The last N blocks and what follows them, but for a language model's head."""
-    numbers = [int(m[1]) if (m := _LAYER.search(weight.name)) else None for weight in weights]
-    layers = list(dict.fromkeys(number for number in numbers if number is not None))
+    blocks = [w.name[: m.end()] if (m := _LAYER.search(w.name)) else None for w in weights]
+    layers = list(dict.fromkeys(block for block in blocks if block is not None))
     if not layers:
         raise OnnxTrainError(
             f'"{pattern}" needs weights whose names number the layers, and this model has none. '
@@ -122,15 +138,34 @@ def _last_layers(weights: Sequence[Weight], pattern: str) -> list[Weight]:
         raise OnnxTrainError(
             f'"{pattern}": the model has {len(layers)} layers. Use last:1 to last:{len(layers)}.'
         )
-    following = weights[numbers.index(layers[-int(count)]) :]
+    following = weights[blocks.index(layers[-int(count)]) :]
     return [weight for weight in following if not is_head(weight.name)]
 
 
 def is_head(name: str) -> bool:
-    return "lm_head" in name.split(".")
+    return not HEADS.isdisjoint(name.split("."))
 
 
-def _real_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+def _stored(graph: ir.Graph) -> Iterator[tuple[ir.Value, list[Use], str | None]]:
+    """Each float or packed tensor in order of first use, its uses, and why it is no weight."""
+    separate_duplicates(graph)
+    order = {node: index for index, node in enumerate(graph.all_nodes())}
+    uses = {
+        value: sorted(_real_uses(value), key=lambda use: order.get(use[0], 0))
+        for value in graph.initializers.values()
+    }
+    for value in sorted(filter(uses.get, uses), key=lambda v: order.get(uses[v][0][0], 0)):
+        if is_float(value):
+            operands = [use for use in uses[value] if _is_operand(*use)]
+            reason = why_constant(value, operands) if operands else "a setting"
+            yield value, operands or uses[value], reason
+        elif len(tensor_of(value).shape) and (
+            operands := [(n, i) for n, i in uses[value] if _PACKED_INPUT.get(n.op_type) == i]
+        ):
+            yield value, operands, None
+
+
+def _real_uses(value: ir.Value) -> Iterator[Use]:
     for node, index in value.uses():
         if node.graph is None:
             continue
@@ -146,14 +181,10 @@ def _is_operand(node: ir.Node, index: int) -> bool:
     return node.op_type not in PIECEWISE_CONSTANT and index not in settings
 
 
-def _readable(name: str, user: ir.Node) -> str:
-    if _MEANINGLESS.match(name) and (scope := _scope(user)):
-        return f"{scope}.{'bias' if user.op_type == 'Add' else 'weight'}"
-    for spelling, replacement in _BUILDER_SPELLINGS:
-        name = re.sub(spelling, replacement, name)
+def _unused(name: str, taken: set[str]) -> str:
+    """`attn.weight`, or else `attn_1.weight`, so that a layer's name stays unique too."""
+    layer, dot, last = name.rpartition(".")
+    variants = (f"{layer}_{n}.{last}" if dot else f"{name}_{n}" for n in itertools.count(1))
+    name = next(each for each in itertools.chain([name], variants) if each not in taken)
+    taken.add(name)
     return name
-
-
-def _scope(node: ir.Node) -> str:
-    """`/model/embed_tokens/Gather` belongs to `model.embed_tokens`."""
-    return ".".join((node.name or "").strip("/").split("/")[:-1])
