@@ -5,11 +5,19 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxtrain.autodiff.driver import Blocker, backpropagate
+from onnxtrain.autodiff.driver import Blocker, backpropagate, varying
 from onnxtrain.autodiff.registry import rule_for
 from onnxtrain.autodiff.saving import choose_saved
 from onnxtrain.graph.expression import Builder, Tensor, new_name
-from onnxtrain.graph.walk import downstream, free_values, made_by, nodes_for, per_call
+from onnxtrain.graph.walk import (
+    bodies,
+    downstream,
+    free_values,
+    made_by,
+    nodes_for,
+    per_call,
+    reads,
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +51,7 @@ class Derivative:
         results = [gradient.value for gradient in self._gradients.values()]
         # Where only some outputs get a gradient, a rule makes zeros in the shape of the others.
         if len(seeded) > 1:
-            several = [node for node in nodes if (rule := rule_for(node)) and rule.all_outputs]
-            results += [Tensor(self._builder, value).shape.value for value in made_by(several)]
+            results += self._for_zeros()
         self.saved = choose_saved(results, nodes, self._given, per_call(nodes, inputs))
 
     def forward(self, outputs: Sequence[ir.Value]) -> Pass:
@@ -61,6 +68,18 @@ class Derivative:
         carrying = downstream(self._builder.nodes, self.seeds.values())
         pace = [node for node in self._builder.nodes if node.outputs[0] in carrying]
         return list(gradients), Pass(nodes_for(results, {*self._given, *self.saved}, pace), results)
+
+    def _for_zeros(self) -> list[ir.Value]:
+        live = varying(self._nodes, self._wrt)
+        needed = []
+        for node in self._nodes:
+            if live.isdisjoint(node.outputs):
+                continue
+            if bodies(node):
+                needed += reads(node)
+            elif (rule := rule_for(node)) and rule.all_outputs:
+                needed += [Tensor(self._builder, value).shape.value for value in made_by([node])]
+        return needed
 
     def _build(self, seeded: Collection[ir.Value]) -> tuple[dict[ir.Value, Tensor], list[Blocker]]:
         seeds = [(value, Tensor(self._builder, self.seeds[value])) for value in seeded]

@@ -7,10 +7,14 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.registry import PIECEWISE_CONSTANT, Rule, UnsupportedError, rule_for
+from onnxtrain.autodiff.sequences import total
 from onnxtrain.errors import GradientError, listing
+from onnxtrain.graph.control import steps_of
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.inference import is_unknown_to_runtime
-from onnxtrain.graph.walk import label_of, nodes_for, operator_of, reads
+from onnxtrain.graph.walk import bodies, captured, label_of, nodes_for, operator_of, reads
+
+_COUNTS = ("SequenceLength", "OptionalHasElement")
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,38 @@ class Blocker:
     reason: str
 
 
+class BlockedInside(UnsupportedError):
+    """Raised by a rule whose node has blockers in its body."""
+
+    def __init__(self, blockers: Sequence[Blocker]) -> None:
+        super().__init__(blockers[0].reason)
+        self.blockers = blockers
+
+
+class Reached(Node):
+    """A node that a gradient has reached, with the values that it must pass it on to."""
+
+    def __init__(self, builder: Builder, source: ir.Node, wanted: list[ir.Value]) -> None:
+        super().__init__(builder, source)
+        self.wanted = wanted
+
+
 def is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def seedable(outputs: Iterable[ir.Value], live: Collection[ir.Value]) -> list[ir.Value]:
+    """The outputs that a caller can give a gradient."""
+    tensors = (value for value in outputs if isinstance(value.type, ir.TensorType))
+    return list(dict.fromkeys(value for value in tensors if is_float(value) and value in live))
+
+
+def require_tensors(values: Iterable[ir.Value]) -> None:
+    for value in values:
+        if not isinstance(value.type, ir.TensorType):
+            raise GradientError(
+                f'"{value.name}" is not a tensor. Gradients start and end at those.'
+            )
 
 
 def varying(nodes: Iterable[ir.Node], wrt: Iterable[ir.Value]) -> set[ir.Value]:
@@ -30,12 +64,32 @@ def varying(nodes: Iterable[ir.Node], wrt: Iterable[ir.Value]) -> set[ir.Value]:
     found = set(wrt)
     for node in nodes:
         sources = found.intersection(reads(node))
-        if sources and operator_of(node) not in PIECEWISE_CONSTANT:
+        operator = operator_of(node)
+        if not sources or operator in PIECEWISE_CONSTANT or operator in _COUNTS:
+            continue
+        if operator in ("If", "Loop", "Scan"):
+            inside = varying_inside(node, sources)
+            found.update(output for output, inner in _results(node) if inner in inside)
+        else:
             # Integers from an operator without a rule may be quantized numbers. Following them
             # turns a cut gradient into an error.
             quantized = rule_for(node) is None or not all(map(is_float, sources))
             found.update(value for value in node.outputs if quantized or is_float(value))
     return found
+
+
+def varying_inside(node: ir.Node, sources: Collection[ir.Value]) -> set[ir.Value]:
+    """The values in the node's bodies that vary, in any step, if the outer `sources` do."""
+    if (steps := steps_of(node)) is None:
+        return varying([inner for body in bodies(node) for inner in body], sources)
+    found = {*sources, *(stack.part for stack in steps.read if stack.whole in sources)}
+    found.update(state.before for state in steps.states if state.initial in sources)
+    while True:
+        found = varying(steps.body, found)
+        carried = {state.before for state in steps.states if state.after in found}
+        if carried <= found:
+            return found
+        found |= carried
 
 
 def backpropagate(
@@ -55,7 +109,7 @@ def backpropagate(
     def add(shares: Iterable[tuple[ir.Value, Tensor]]) -> None:
         for value, share in shares:
             if value in live:
-                gradients[value] = gradients[value] + share if value in gradients else share
+                gradients[value] = total(gradients[value], share) if value in gradients else share
 
     add(seeds)
     for node in reversed(nodes):
@@ -64,9 +118,10 @@ def backpropagate(
             continue
         wanted = [value for value in reads(node) if value in live]
         try:
-            add(_pull_back(Node(builder, node), arrived, wanted))
+            add(_pull_back(Reached(builder, node, wanted), arrived))
         except UnsupportedError as error:
-            blockers.append(Blocker(node, str(error)))
+            inside = isinstance(error, BlockedInside) and error.blockers
+            blockers += reversed(inside or [Blocker(node, str(error))])
             # Stand-ins carry the walk on, so that one error can list every blocker.
             add((value, Tensor(builder, value)) for value in wanted)
     return gradients, blockers[::-1]
@@ -107,10 +162,21 @@ def cut_off(nodes: Sequence[ir.Node], values: Sequence[ir.Value]) -> GradientErr
     return GradientError("\n".join([heading, *lines, "Leave these out of what you train."]))
 
 
-def _pull_back(
-    node: Node, arrived: Mapping[ir.Value, Tensor], wanted: list[ir.Value]
-) -> list[tuple[ir.Value, Tensor]]:
-    rule = rule_for(node.source)
+def _results(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """Each output of a branch or a loop, beside an inner value that it varies with."""
+    if (steps := steps_of(node)) is None:
+        return [pair for b in bodies(node) for pair in zip(node.outputs, b.outputs, strict=False)]
+    finals = [(state.final, state.before) for state in steps.states if state.final is not None]
+    return finals + [(stack.whole, stack.part) for stack in steps.written]
+
+
+def _is_quantized(value: ir.Value) -> bool:
+    """Indices and sizes are wider than this."""
+    return value.dtype is not None and value.dtype.is_integer() and value.dtype.bitwidth <= 16
+
+
+def _pull_back(node: Reached, arrived: Mapping[ir.Value, Tensor]) -> list[tuple[ir.Value, Tensor]]:
+    rule, wanted = rule_for(node.source), node.wanted
     if rule is None:
         unknown = is_unknown_to_runtime(node.source)
         raise UnsupportedError("is unknown to onnxruntime" if unknown else "has no gradient rule")
@@ -122,7 +188,9 @@ def _pull_back(
     result = rule.gradient(node, dys if rule.all_outputs else dys[0])
     results = dict(enumerate([result] if isinstance(result, Tensor) else result))
     shares = []
-    for index, value in enumerate(node.source.inputs):
+    # The rule of a node with bodies also answers for what they capture, after the inputs. It has
+    # walked them, so a share that it leaves out is zero.
+    for index, value in enumerate([*node.source.inputs, *captured(node.source)]):
         if value is None or value not in wanted:
             continue
         if share := results.get(index):
@@ -130,7 +198,7 @@ def _pull_back(
             if value.shape is not None:
                 share.value.shape = value.shape
             shares.append((value, share))
-        elif is_float(value):
+        elif (is_float(value) or _is_quantized(value)) and not bodies(node.source):
             raise UnsupportedError(f"has no gradient for its input {index}")
     return shares
 

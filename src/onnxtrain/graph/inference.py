@@ -1,18 +1,20 @@
 """Types and shapes, one node at a time: from ONNX for its operators, else from the runtime."""
 
+import copy
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError, listing
-from onnxtrain.graph.dims import Dim, dims_of, follow_sizes, fresh_symbol, known
-from onnxtrain.graph.walk import INTERNAL, bodies, label_of, operator_of
+from onnxtrain.graph.control import State, Steps, steps_of
+from onnxtrain.graph.dims import Dim, Dims, dims_of, follow_sizes, fresh_symbol, known
+from onnxtrain.graph.walk import INTERNAL, bodies, label_of, operator_of, reads
 
 IR_VERSION = 11
-_Inferred = tuple[int, Sequence[Dim | None] | None]
+_Inferred = tuple[ir.TypeProtocol | None, Sequence[Dim | None] | None]
 
 
 def annotate(nodes: Iterable[ir.Node], opset: int) -> None:
@@ -30,13 +32,18 @@ def infer(node: ir.Node, opset: int) -> None:
     actual = {alias: symbol for symbol, alias in symbols.items()}
     node.meta["unknown_to_runtime"] = results is None and node.domain != INTERNAL
     for index, output in enumerate(node.outputs):
-        dtype, dims = (results or {}).get(f"y{index}", (0, None))
-        if dtype:
-            output.type = ir.TensorType(ir.DataType(dtype))
+        type_, dims = (results or {}).get(f"y{index}", (None, None))
+        if type_ is not None:
+            output.type = copy.deepcopy(type_)  # Setting a value's dtype edits its type.
         elif output.type is None and node.inputs and node.inputs[0] is not None:
             output.type = node.inputs[0].type
         output.shape = None
-        if dims is not None:
+        if not isinstance(output.type, ir.TensorType):
+            # What the tensors inside a sequence have in common.
+            output.meta["elements"] = dims and [
+                d if isinstance(d, int) else actual.get(d or "") for d in dims
+            ]
+        elif dims is not None:
             output.shape = ir.Shape(
                 [d if isinstance(d, int) else actual.get(d or "") or fresh_symbol() for d in dims]
             )
@@ -66,25 +73,115 @@ def value_info(value: ir.Value, name: str, symbols: dict[str, str]) -> onnx.Valu
             for dim in dims
         ]
         info.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.dtype, shape))
+    elif isinstance(value.type, ir.SequenceType) and (elements := value.meta.get("elements")):
+        sizes = [
+            symbols.setdefault(d, f"n{len(symbols)}") if isinstance(d, str) else d for d in elements
+        ]
+        element = onnx.helper.make_tensor_type_proto(int(value.dtype or 0), sizes)
+        info.type.CopyFrom(onnx.helper.make_sequence_type_proto(element))
     elif value.type is not None:
         ir.serde.serialize_type_into(info.type, value.type)
     return info
 
 
 def _infer_control_flow(node: ir.Node, opset: int) -> None:
+    if (steps := steps_of(node)) is not None:
+        (_infer_loop if node.op_type == "Loop" else _infer_scan)(node, steps, opset)
+        return
     for body in bodies(node):
         for value in body.inputs:
-            if value.shape is not None:
-                value.shape = ir.Shape([fresh_symbol() for _ in value.shape])
+            _declare(value, value.type, _rank_only(value))
         annotate(body, opset)
-    for output, *results in zip(
-        reversed(node.outputs), *(reversed(body.outputs) for body in bodies(node)), strict=False
-    ):
-        output.type, output.shape = results[0].type or output.type, None
-        shapes = [dims for dims in map(dims_of, results) if dims is not None]
-        if node.op_type == "If" and len(shapes) == 2 and len(shapes[0]) == len(shapes[1]):
-            pairs = zip(*shapes, strict=True)
-            output.shape = ir.Shape([a if a == b else fresh_symbol() for a, b in pairs])
+    for output, *results in zip(node.outputs, *(b.outputs for b in bodies(node)), strict=False):
+        type_ = results[0].type
+        if node.op_type == "If":
+            _declare(output, type_, _common(*map(dims_of, results)))
+        else:
+            is_map = node.op_type == "SequenceMap" and type_ is not None
+            _declare(output, ir.SequenceType(type_) if type_ and is_map else None, None)
+
+
+def _infer_loop(node: ir.Node, steps: Steps, opset: int) -> None:
+    for value, dtype in zip(steps.body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
+        _declare(value, ir.TensorType(dtype), (1,) * len(value.shape or ()))
+    for state in steps.states:
+        # The runtime wraps a plain value for a body that takes an optional one.
+        optional = isinstance(state.before.type, ir.OptionalType)
+        _declare(state.before, None if optional else state.initial.type, dims_of(state.initial))
+    opened: set[Dim] = set()
+    annotate(steps.body, opset)
+    # By induction: a size holds in every step if it holds at the start and a step keeps it.
+    while sum(_loosen(state, opened) for state in steps.states):
+        annotate(steps.body, opset)
+    for state in steps.states:
+        if state.final is not None:
+            dims = _common(dims_of(state.initial), dims_of(state.before))
+            _declare(state.final, state.after.type, dims)
+    for stack in steps.written:
+        # After no steps at all, the runtime gives every open size as 0.
+        part = _keeping(dims_of(stack.part), ())
+        _declare(stack.whole, stack.part.type, None if part is None else (fresh_symbol(), *part))
+
+
+def _loosen(state: State, opened: set[Dim]) -> bool:
+    """Forget the sizes that a step changes. `opened` has the symbols that stand for those."""
+    before, after = dims_of(state.before), dims_of(state.after)
+    dims = None
+    if before is not None and after is not None and len(before) == len(after):
+        pairs = zip(before, after, strict=True)
+        dims = tuple(a if a == b or a in opened else fresh_symbol() for a, b in pairs)
+        opened.update(set(dims).difference(before))
+    _declare(state.before, None, dims)
+    return dims != before
+
+
+def _infer_scan(node: ir.Node, steps: Steps, opset: int) -> None:
+    count: Dim = fresh_symbol()
+    for state in steps.states:
+        dims = dims_of(state.initial)
+        _declare(
+            state.before, state.initial.type, _rank_only(state.before) if dims is None else dims
+        )
+    for stack in reversed(steps.read):
+        part = _rank_only(stack.part)
+        if whole := list(dims_of(stack.whole) or ()):
+            count = whole.pop(stack.axis)
+            part = tuple(whole)
+        _declare(stack.part, stack.whole.type, part)
+    declared = list(map(_rank_only, steps.body.outputs))
+    annotate(steps.body, opset)
+    for value, dims in zip(steps.body.outputs, declared, strict=True):
+        if value.shape is None:  # The runtime needs the rank of each result.
+            _declare(value, None, dims)
+    for state in steps.states:
+        if state.final is not None:
+            _declare(state.final, state.initial.type, dims_of(state.initial))
+    outer = {dim for value in reads(node) for dim in dims_of(value) or ()}
+    for stack in steps.written:
+        if (dims := _keeping(dims_of(stack.part), outer)) is not None:
+            axis = stack.axis % (len(dims) + 1)
+            dims = (*dims[:axis], count, *dims[axis:])
+        _declare(stack.whole, stack.part.type, dims)
+
+
+def _declare(value: ir.Value, type_: ir.TypeProtocol | None, dims: Dims | None) -> None:
+    value.type = type_ or value.type
+    is_tensor = isinstance(value.type, ir.TensorType)
+    value.shape = ir.Shape(dims) if dims is not None and is_tensor else None
+
+
+def _rank_only(value: ir.Value) -> Dims | None:
+    return None if value.shape is None else tuple(fresh_symbol() for _ in value.shape)
+
+
+def _keeping(dims: Dims | None, symbols: Container[Dim]) -> Dims | None:
+    return dims and tuple(d if isinstance(d, int) or d in symbols else fresh_symbol() for d in dims)
+
+
+def _common(first: Dims | None, second: Dims | None) -> Dims | None:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else fresh_symbol() for a, b in zip(first, second, strict=True))
 
 
 def _alone(node: ir.Node, opset: int, symbols: dict[str, str]) -> bytes:
@@ -128,9 +225,12 @@ def _infer_alone(serialized: bytes) -> dict[str, _Inferred] | None:
         return {}
     results: dict[str, _Inferred] = {}
     for output in outputs:
-        tensor = output.type.tensor_type
+        is_sequence = output.type.HasField("sequence_type")
+        tensor = (output.type.sequence_type.elem_type if is_sequence else output.type).tensor_type
+        typed = tensor.elem_type or output.type.HasField("optional_type")
+        type_ = ir.serde.deserialize_type_proto_for_type(output.type) if typed else None
         dims = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim]
-        results[output.name] = (tensor.elem_type, dims if tensor.HasField("shape") else None)
+        results[output.name] = (type_, dims if tensor.HasField("shape") else None)
     return results
 
 
@@ -151,5 +251,6 @@ def _ask_runtime(serialized: bytes) -> dict[str, _Inferred] | None:
         name = output.type.removeprefix("tensor(").removesuffix(")").upper()
         # Fused operators guess at the shapes of their caches, so only the first output counts.
         dims = output.shape if output.name == "y0" and output.shape else None
-        results[output.name] = (ir.DataType.__members__.get(name, 0), dims)
+        dtype = ir.DataType.__members__.get(name)
+        results[output.name] = (ir.TensorType(dtype) if dtype else None, dims)
     return results

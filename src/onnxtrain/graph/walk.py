@@ -35,12 +35,17 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, then the outer values that its subgraphs use."""
-    values = [value for value in node.inputs if value is not None]
+    return [value for value in node.inputs if value is not None] + captured(node)
+
+
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The outer values that the node's subgraphs use."""
+    values: dict[ir.Value, None] = {}
     for body in bodies(node):
         used = [*(value for inner in body for value in reads(inner)), *body.outputs]
         local = {*body.inputs, *body.initializers.values(), *made_by(body)}
-        values += dict.fromkeys(value for value in used if value not in local)
-    return values
+        values |= dict.fromkeys(value for value in used if value not in local)
+    return list(values)
 
 
 def made_by(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
@@ -77,11 +82,11 @@ def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.
 
 def per_call(nodes: Collection[ir.Node], inputs: Iterable[ir.Value]) -> set[ir.Value]:
     """The values that differ from call to call. The rest follow from weights alone."""
-    return downstream(nodes, [*inputs, *made_by(node for node in nodes if _is_random(node))])
+    return downstream(nodes, [*inputs, *made_by(node for node in nodes if is_random(node))])
 
 
-def _is_random(node: ir.Node) -> bool:
-    return node.op_type in _RANDOM or any(_is_random(n) for body in bodies(node) for n in body)
+def is_random(node: ir.Node) -> bool:
+    return node.op_type in _RANDOM or any(is_random(n) for body in bodies(node) for n in body)
 
 
 def _source(value: ir.Value, given: Container[ir.Value]) -> ir.Node | None:

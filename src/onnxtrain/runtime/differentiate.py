@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxtrain.autodiff.derivative import Derivative, Pass
-from onnxtrain.autodiff.driver import blocked, cut_off, is_float, varying
+from onnxtrain.autodiff.driver import blocked, cut_off, require_tensors, seedable, varying
 from onnxtrain.files import StrPath, write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.editing import opset_of
@@ -49,8 +49,9 @@ def differentiate(model: ModelLike, wrt: Names, *, outputs: Names | None = None)
     chosen = (
         graph.outputs if outputs is None else look_up(as_names(outputs), graph.outputs, "output")
     )
+    require_tensors([*variables, *(() if outputs is None else chosen)])
     live = varying(nodes, variables)
-    seeded = list(dict.fromkeys(value for value in chosen if is_float(value) and value in live))
+    seeded = seedable(chosen, live)
     derivative = Derivative(nodes, inputs, seeded, variables, opset_of(prepared))
     if derivative.blockers:
         raise blocked(derivative.blockers, source.meta.get("origin"))

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxtrain.autodiff.driver import Blocker, backpropagate, blocked, cut_off, is_float, varying
+from onnxtrain.autodiff.driver import (
+    Blocker,
+    backpropagate,
+    blocked,
+    cut_off,
+    require_tensors,
+    seedable,
+    varying,
+)
 from onnxtrain.errors import GradientError
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import require_known_operators
@@ -51,13 +59,14 @@ class Program:
         wrt: Collection[ir.Value],
     ) -> None:
         self._origin = model.meta.get("origin") or "The model"
+        require_tensors(wrt)
         self._opsets = dict(model.opset_imports)
         self._nodes = nodes_for(outputs, set(inputs), pace=model.graph)
         self._graphs = staging.cut(self._nodes, set(inputs), outputs, staging.STAGE_WEIGHTS)
         self._live = varying(self._nodes, wrt)
         self._refusal: GradientError | None = None
         self.output_names = [name_of(value) for value in outputs]
-        seeded = [value for value in outputs if is_float(value) and value in self._live]
+        seeded = seedable(outputs, self._live)
         self._stages, self.reached = self._differentiate(seeded)
         self._barred: set[str] = set()
         if any(stage.blocked for stage in self._stages):

@@ -60,28 +60,35 @@ def _weights_read(node: ir.Node, changing: set[ir.Value]) -> int:
     return sum(map(math.prod, sizes))
 
 
-def _widths(steps: Sequence[ir.Node], weights: Sequence[int]) -> list[int]:
+def _widths(steps: Sequence[ir.Node], weights: Sequence[int]) -> list[float]:
     """How many activations cross after each step. Masks and positions pass freely."""
     weighted = [node for node, count in zip(steps, weights, strict=True) if count]
     activations = downstream(steps, made_by(weighted))
     last_use = {value: index for index, node in enumerate(steps) for value in reads(node)}
     alive: set[ir.Value] = set()
-    widths = []
+    widths: list[float] = []
     for index, node in enumerate(steps):
         alive.update(value for value in node.outputs if value in activations and is_float(value))
+        alive.update(filter(_is_container, node.outputs))
         alive = {value for value in alive if last_use.get(value, -1) > index}
-        widths.append(len(alive))
+        widths.append(math.inf if any(map(_is_container, alive)) else len(alive))
     return widths
 
 
-def _ends(weights: Sequence[int], widths: Sequence[int], least: int) -> list[int]:
+def _is_container(value: ir.Value) -> bool:
+    """Sequences and optionals stay inside a stage."""
+    return isinstance(value.type, ir.SequenceType | ir.OptionalType)
+
+
+def _ends(weights: Sequence[int], widths: Sequence[float], least: int) -> list[int]:
     weighted = [index for index, count in enumerate(weights) if count]
     ends, start, held = [], 0, 0
     for position, index in enumerate(weighted[:-1]):
         held += weights[index] if index >= start else 0
         if held >= least:
             horizon = weighted[min(position + _LOOKAHEAD, len(weighted) - 1)]
-            start = min(range(index, horizon), key=widths.__getitem__) + 1
-            ends.append(start)
-            held = 0
+            narrowest = min(range(index, horizon), key=widths.__getitem__)
+            if widths[narrowest] < math.inf:
+                start, held = narrowest + 1, 0
+                ends.append(start)
     return [*ends, len(weights)]
