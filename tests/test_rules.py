@@ -10,7 +10,7 @@ import torch
 from rule_cases import CASES
 
 import onnxtrain
-from onnxtrain.autodiff.registry import RULES
+from onnxtrain.autodiff.registry import RULES, expanded_operators
 from onnxtrain.graph.expression import Tensor
 
 TOLERANCE = 2e-4
@@ -81,7 +81,7 @@ def test_rule_agrees_with_its_oracle(index, shapes):
 
 
 def test_every_rule_has_a_case():
-    assert set(RULES) == set(FIRST_CASE)
+    assert set(RULES) == set(FIRST_CASE).difference(expanded_operators())
 
 
 def slightly_wrong(function):
@@ -93,7 +93,7 @@ def slightly_wrong(function):
     return wrong
 
 
-@pytest.mark.parametrize("operator", FIRST_CASE)
+@pytest.mark.parametrize("operator", [name for name in FIRST_CASE if name in RULES])
 def test_a_rule_that_is_a_thousandth_off_fails(operator, monkeypatch):
     rule = RULES[operator]
     part = "gradient" if rule.gradient else "formula"

@@ -120,6 +120,7 @@ _SKIP = [normal(2, 3, 8), normal(2, 3, 8), normal(8)]
 NORMS = [
     Case("LayerNormalization", [normal(2, 3, 8), normal(8), normal(8)]),
     Case("LayerNormalization", [normal(2, 3, 4), normal(3, 4)], {"axis": 1, "epsilon": 0.1}),
+    Case("LayerNormalization", [normal(2, 8), normal(8)], outputs="y,mean,inverse", note="all"),
     Case("SimplifiedLayerNormalization", [normal(2, 3, 8), normal(8)]),
     Case("SimplifiedLayerNormalization", [normal(2, 8), normal(8)], {"epsilon": 0.1}, opset=14),
     Case("RMSNormalization", [normal(2, 3, 4), normal(3, 4)], {"axis": -2}, opset=23),

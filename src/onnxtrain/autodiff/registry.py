@@ -1,13 +1,15 @@
 """What is known about each operator's derivative."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import onnx_ir as ir
 
+from onnxtrain.graph import functions
 from onnxtrain.graph.editing import Rewrite
-from onnxtrain.graph.expression import Tensor
+from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import operator_of
 
 Gradients = Tensor | Sequence[Tensor | None]
@@ -36,15 +38,45 @@ PIECEWISE_CONSTANT = frozenset(
     {
         *("Shape", "Size", "NonZero", "ArgMax", "ArgMin", "IsInf", "IsNaN", "EyeLike"),
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-        *("Floor", "Ceil", "Round", "Sign", "Hardmax"),
+        *("Floor", "Ceil", "Round", "Sign", "Hardmax", "MelWeightMatrix", "ai.onnx.ml.Binarizer"),
         *("RandomNormalLike", "RandomUniformLike"),
     }
 )
 """Operators whose derivative is zero, as opposed to not implemented."""
 
+_NOT_EXPANDED = {
+    *("Bernoulli", "DynamicQuantizeLinear"),  # Their bodies would pass for a gradient of zero.
+    *("BlackmanWindow", "HammingWindow", "HannWindow"),  # They read only integers.
+}
+
 
 def rule_for(node: ir.Node) -> Rule | None:
-    return RULES.get(operator_of(node))
+    operator = operator_of(node)
+    return RULES.get(operator) or _expansions().get(operator)
+
+
+def expanded_operators() -> list[str]:
+    """The operators that have no rule, and are differentiated through their function bodies."""
+    return sorted(_expansions().keys() - RULES.keys())
+
+
+def function_body(node: Node) -> list[Tensor | None]:
+    """The formula that the standard gives for the node's operator."""
+    outputs = functions.expand(node)
+    if outputs is None:
+        raise UnsupportedError("has no gradient rule, and no function body in this form")
+    return outputs
+
+
+@functools.cache
+def _expansions() -> dict[str, Rule]:
+    operators = functions.operators_with_bodies() - _NOT_EXPANDED - PIECEWISE_CONSTANT
+    return dict.fromkeys(operators, Rule(formula=function_body)) | {
+        # The kernel is faster than the body, and leaves no scores to be saved.
+        "Attention": Rule(formula=function_body, keep_kernel=True, settings=[3]),
+        "NegativeLogLikelihoodLoss": Rule(formula=function_body, settings=[2]),
+        "SoftmaxCrossEntropyLoss": Rule(formula=function_body, settings=[2]),
+    }
 
 
 def gradient(

@@ -1,16 +1,18 @@
 """Rewrites that keep a graph's values and make it cheaper to differentiate."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxtrain.autodiff.registry import UnsupportedError, rule_for
+from onnxtrain.autodiff.driver import is_float
+from onnxtrain.autodiff.registry import UnsupportedError, function_body, rule_for
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import Dim, dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
-from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.graph.walk import MICROSOFT, bodies
 from onnxtrain.transforms.straight_through import straight_through
 
 
@@ -21,39 +23,59 @@ def prepare(
 ) -> ir.Model:
     """A normalised copy of the model, ready to be cut into stages."""
     model = normalise(model, variables, shapes)
-    opset = editing.opset_of(model)
-    pending = list(model.graph)[::-1]
-    while pending:
-        node = pending.pop()
-        infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
-        _doubt_einsum(node)
-        for choose in (
-            straight_through,
-            _inline_formula,
-            _fuse_silu,
-            _look_up_first,
-            _give_heads_an_axis,
-        ):
-            if (build := choose(node)) is not None:
-                try:
-                    pending += editing.rewrite(node, build, opset)[::-1]
-                except UnsupportedError:
-                    continue  # Reported if a gradient reaches the node.
-                break
-    editing.prune(model.graph)
+    _rewrite_all(model.graph, editing.opset_of(model))
     return model
 
 
-def _doubt_einsum(node: ir.Node) -> None:
-    """ONNX gives a label the size of its first use, though a later operand may broadcast that."""
-    if node.op_type == "Einsum" and len(node.inputs) > 1 and (dims := dims_of(node.outputs[0])):
-        sure = [dim if isinstance(dim, int) and dim != 1 else fresh_symbol() for dim in dims]
-        node.outputs[0].shape = ir.Shape(sure)
+def _rewrite_all(graph: ir.Graph, opset: int) -> None:
+    pending = list(graph)[::-1]
+    while pending:
+        node = pending.pop()
+        infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
+        _forget_guesses(node)
+        added = _rewrite(node, opset)
+        if added is not None:
+            pending += added[::-1]
+            continue
+        for body in bodies(node):
+            _rewrite_all(body, opset)
+    editing.prune(graph)
+
+
+def _rewrite(node: ir.Node, opset: int) -> list[ir.Node] | None:
+    for choose in _REWRITES:
+        if (build := choose(node)) is not None:
+            with contextlib.suppress(UnsupportedError):  # Reported if a gradient reaches the node.
+                return editing.rewrite(node, build, opset)
+    return None
+
+
+def _forget_guesses(node: ir.Node) -> None:
+    """Drop the sizes that ONNX infers without proof."""
+    dims: Sequence[Dim] = dims_of(node.outputs[0]) or ()
+    if node.op_type == "Einsum" and len(node.inputs) > 1:
+        # A label gets the size of its first use, though a later operand may broadcast that.
+        guessed = [isinstance(dim, str) or dim == 1 for dim in dims]
+    else:
+        # Attention computes with a symbolic width as if it were zero.
+        guessed = [node.op_type == "Attention" and dim == 0 for dim in dims]
+    if any(guessed):
+        pairs = zip(dims, guessed, strict=True)
+        node.outputs[0].shape = ir.Shape([fresh_symbol() if guess else dim for dim, guess in pairs])
 
 
 def _inline_formula(node: ir.Node) -> editing.Rewrite | None:
     rule = rule_for(node)
     return rule.formula if rule and not rule.keep_kernel else None
+
+
+def _expand_for_later_outputs(node: ir.Node) -> editing.Rewrite | None:
+    """A function body covers the outputs that a rule does not, such as a norm's statistics."""
+    rule = rule_for(node)
+    if rule is None or rule.gradient is None or rule.all_outputs:
+        return None
+    used = [value for value in node.outputs[1:] if value.uses() or value.is_graph_output()]
+    return function_body if any(map(is_float, used)) else None
 
 
 def _fuse_silu(node: ir.Node) -> editing.Rewrite | None:
@@ -119,3 +141,14 @@ def _producer(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
     value = node.inputs[index]
     producer = None if value is None else value.producer()
     return producer if producer is not None and producer.op_type in op_types else None
+
+
+_REWRITES: list[Callable[[ir.Node], editing.Rewrite | None]] = [
+    straight_through,
+    _inline_formula,
+    _expand_for_later_outputs,
+    _fuse_silu,
+    _look_up_first,
+    _give_heads_an_axis,
+]
+"""The first that offers a rewrite for a node replaces it. The new nodes are offered in turn."""

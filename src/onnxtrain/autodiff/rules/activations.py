@@ -2,6 +2,8 @@
 
 import math
 
+import onnx_ir as ir
+
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT
@@ -58,7 +60,18 @@ def quick_gelu(node: Node, dy: Tensor) -> Gradients:
 @gradient("Softmax")
 def softmax(node: Node, dy: Tensor) -> Gradients:
     y = node.output
+    if _feeds_a_choice(y.value):
+        # A row that is wholly masked is NaN, which attention goes on to replace with zeros.
+        y = y.op("IsNaN").where(0, y)
     return y * (dy - (dy * y).sum(node.attribute("axis", -1)))
+
+
+def _feeds_a_choice(value: ir.Value) -> bool:
+    return any(
+        user.op_type == "Where"
+        or (user.op_type in ("Cast", "Identity") and _feeds_a_choice(user.outputs[0]))
+        for user in value.consumers()
+    )
 
 
 @gradient("LogSoftmax")

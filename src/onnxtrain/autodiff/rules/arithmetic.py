@@ -1,6 +1,6 @@
 """Elementwise arithmetic."""
 
-from onnxtrain.autodiff.registry import Gradients, formula, gradient
+from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
 
 
@@ -81,6 +81,8 @@ def cast(node: Node, dy: Tensor) -> Gradients:
 @formula("CastLike", settings=[1])
 def cast_like(node: Node) -> list[Tensor]:
     x, like = node.inputs
+    if like.value.dtype is None:
+        raise UnsupportedError("casts to a type that the model does not declare")
     return [x.op("Cast", to=int(like.dtype), **node.attributes)]
 
 

@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
 from onnxtrain.autodiff.registry import Gradients, gradient
+from onnxtrain.autodiff.rules.indexing import scatter_add
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 
@@ -18,4 +19,27 @@ def fused_rotary(node: Node, dy: Tensor) -> Gradients:
 
 @gradient("RotaryEmbedding", settings=[1, 2])
 def rotary(node: Node, dy: Tensor) -> Gradients:
-    return _rotate_back(node, dy, sine=2)
+    return _rotate_back(node, dy, sine=2), *_table_gradients(node, dy)
+
+
+def _table_gradients(node: Node, dy: Tensor) -> list[Tensor]:
+    x, cosine, positions = node.input(0), node.input(1), node.optional(3)
+    if x.rank is None:
+        return []
+    half = cosine.size(-1)
+
+    def pairs(tensor: Tensor) -> list[Tensor]:
+        """The two coordinates that rotate together, as (batch, token, head, pair)."""
+        if x.rank == 4:
+            heads = tensor.transpose(0, 2, 1, 3)
+        else:
+            count = node.attribute("num_heads")
+            heads = tensor.reshape(x.span(0, 2), count, x.size(2) // count)
+        if not node.attribute("interleaved"):
+            return [heads.slice(3, 0, half), heads.slice(3, half, 2 * half)]
+        firsts = 2 * node.builder.arange(half)
+        return [heads.op("Gather", firsts + offset, axis=3) for offset in (0, 1)]
+
+    (a, b), (da, db) = pairs(x), pairs(dy)
+    sums = [each.sum(2, keepdims=False) for each in (da * a + db * b, db * a - da * b)]
+    return [scatter_add(cosine, positions, each, 0) if positions else each for each in sums]
