@@ -1,5 +1,7 @@
 """Files that the runtime's own quantizers write, against the float model that they came from."""
 
+import copy
+
 import graphs
 import numpy as np
 import onnx
@@ -7,6 +9,7 @@ import pytest
 from graphs import MICROSOFT, node
 from onnx import numpy_helper
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions, quantization
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
 import onnxtrain
 
@@ -154,6 +157,69 @@ def test_naming_a_packed_weight_trains_it_in_float(encoder, tmp_path):
     exact = onnxtrain.Module(ENCODER, trainable=names)
     y, _ = stepped(module), stepped(exact)
     assert_near(module.gradients, exact.gradients)
+    module.export(tmp_path / "tuned.onnx")
+    assert graphs.relative_error(graphs.run(tmp_path / "tuned.onnx", TOKENS)["y"], y) < 1e-5
+
+
+def test_integer_convolutions_pass_gradients_and_unpack(tmp_path):
+    model = quantized(
+        lambda *files: dynamic(*files, weight_type=quantization.QuantType.QUInt8),
+        CONVOLUTIONS,
+        tmp_path,
+    )
+    assert [each.op_type for each in model.graph.node].count("ConvInteger") == 2
+    dy, wrt = {"y": normal(2, 2, 3, 3)}, ["x", "a.bias"]
+    outputs, pullback = onnxtrain.vjp(model, IMAGES, wrt)
+    assert graphs.relative_error(outputs["y"], graphs.run(model, IMAGES)["y"]) < 1e-5
+    assert_near(pullback(dy), onnxtrain.vjp(CONVOLUTIONS, IMAGES, wrt)[1](dy))
+    with pytest.warns(UserWarning, match="2 packed weights"):
+        module = onnxtrain.Module(model, trainable="all")
+    exact = onnxtrain.Module(CONVOLUTIONS)
+    stepped(module, IMAGES), stepped(exact, IMAGES)
+    assert_near(module.gradients, exact.gradients)
+
+
+def test_a_product_of_two_quantized_activations(tmp_path):
+    inputs = {"a": normal(2, 3, 8), "b": normal(2, 8, 4)}
+    exact = finished([node("MatMul", "a,b", name="product")], inputs, {})
+    options = {"extra_options": {"MatMulConstBOnly": False}}
+    model = quantized(lambda *files: dynamic(*files, **options), exact, tmp_path)
+    assert "MatMulInteger" in {each.op_type for each in model.graph.node}
+    dy = {"y": normal(2, 3, 4)}
+    assert_near(*(onnxtrain.vjp(each, inputs, list(inputs))[1](dy) for each in (model, exact)))
+
+
+def test_a_float_weight_behind_a_quantizer_trains_unless_it_saturates():
+    x, w = {"x": normal(4, 2)}, np.array([[0.52, -20], [20, -1.04]], np.float32)
+    nodes = [
+        node("QuantizeLinear", "w,scale,zero", "q"),
+        node("Cast", "q", "same", to=onnx.TensorProto.INT8),
+        node("DequantizeLinear", "same,equal,zero", "rounded"),
+        node("MatMul", "x,rounded"),
+    ]
+    weights = {"w": w, "scale": np.float32(0.1), "equal": np.float32(0.1), "zero": np.int8(0)}
+    module = onnxtrain.Module(finished(nodes, x, weights))
+    (outputs, saved), dy = module.forward(x), normal(4, 2)
+    module.backward(saved, {"y": dy})
+    assert graphs.relative_error(outputs["y"], x["x"] @ [[0.5, -12.8], [12.7, -1]]) < 1e-6
+    assert graphs.relative_error(module.gradients["w"], x["x"].T @ dy * np.eye(2)) < 1e-6
+
+
+@pytest.mark.parametrize("kind", [MatMulBnb4Quantizer.FP4, MatMulBnb4Quantizer.NF4])
+def test_bnb4_takes_lora_and_unpacks_to_the_same_function(kind, tmp_path):
+    quantizer = MatMulBnb4Quantizer(copy.deepcopy(ENCODER), kind, block_size=16)
+    quantizer.process()
+    model = quantizer.model.model
+    with pytest.warns(UserWarning, match="4 packed weights"):
+        onnxtrain.Module(model, trainable="all").export(tmp_path / "float.onnx")
+    outputs = [graphs.run(each, TOKENS)["y"] for each in (model, tmp_path / "float.onnx")]
+    assert graphs.relative_error(*outputs) < 1e-5
+
+    module, exact = (onnxtrain.Module(each, lora=LORA) for each in (model, tmp_path / "float.onnx"))
+    y, _ = stepped(module), stepped(exact)
+    assert len(module.gradients) == 8
+    for name, gradient in exact.gradients.items():
+        assert graphs.relative_error(module.gradients[name], gradient) < 1e-5
     module.export(tmp_path / "tuned.onnx")
     assert graphs.relative_error(graphs.run(tmp_path / "tuned.onnx", TOKENS)["y"], y) < 1e-5
 

@@ -77,6 +77,7 @@ CASES = [
     dequantize((2, 3, 3), (3,), np.uint8, axis=-1),
     dequantize((3, 7), (3, 2), block_size=4),
     dequantize((6, 2), (3, 2), ml_dtypes.int4, axis=0, block_size=2),
+    Case(f"{MICROSOFT}.DequantizeLinear", [Const(levels(3, 4, dtype=np.int16)), positive()]),
     fake_quantize((), np.uint8, lambda a: a),
     fake_quantize((4,), np.int8, lambda a: a[:, None]),
     fake_quantize(

@@ -50,6 +50,19 @@ def gather(bits, zeros):
     )
 
 
+def matmul_bnb4(kind, rows, columns):
+    count = rows * columns
+    return Case(
+        f"{MICROSOFT}.MatMulBnb4",
+        [
+            normal(2, 3, columns),
+            Const(_bytes(math.ceil(count / 2))),
+            positive(math.ceil(count / 16)),
+        ],
+        {"K": columns, "N": rows, "block_size": 16, "quant_type": kind},
+    )
+
+
 CASES = [
     *(matmul_nbits(bits, zeros) for bits in (2, 4, 8) for zeros in (None, "packed")),
     *(matmul_nbits(bits, "packed", columns=40, bias=True) for bits in (2, 4, 8)),
@@ -64,4 +77,5 @@ CASES = [
         {"block_size": 16},
         note="int4 elements, a partial block",
     ),
+    *(matmul_bnb4(kind, *shape) for kind in (0, 1) for shape in ((6, 24), (5, 21))),
 ]

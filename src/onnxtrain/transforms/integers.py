@@ -34,6 +34,11 @@ class IntegerProduct:
     def convolves(self) -> bool:
         return self.kernel.op_type == "ConvInteger"
 
+    @property
+    def attends(self) -> bool:
+        """Whether the product is the projection inside a fused attention."""
+        return self.kernel.op_type == "QAttention"
+
 
 def integer_product(last: ir.Node) -> IntegerProduct | None:
     """The product whose float result this node makes, if there is one."""
@@ -43,6 +48,11 @@ def integer_product(last: ir.Node) -> IntegerProduct | None:
         return IntegerProduct(last, last, last, levels, scale, zero, bias)
     if last.op_type == "MatMulIntegerToFloat":
         x, levels, x_scale, scale, x_zero, zero, bias = padded(last, 7)
+        assert levels is not None and scale is not None
+        first = dynamic_quantizer(x, x_scale, x_zero)
+        return IntegerProduct(first, last, last, levels, scale, zero, bias) if first else None
+    if last.op_type == "QAttention":
+        x, levels, bias, x_scale, scale, _, x_zero, zero = padded(last, 8)
         assert levels is not None and scale is not None
         first = dynamic_quantizer(x, x_scale, x_zero)
         return IntegerProduct(first, last, last, levels, scale, zero, bias) if first else None

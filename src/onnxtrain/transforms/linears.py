@@ -7,9 +7,13 @@ import onnx_ir as ir
 
 from onnxtrain.graph.dims import known
 from onnxtrain.graph.storage import tensor_of
+from onnxtrain.graph.walk import MICROSOFT, operator_of
 from onnxtrain.transforms.integers import integer_product, layer_weights
 
-_BLOCKED = ("MatMulNBits", "MatMulBnb4")
+BLOCKED = ("MatMulNBits", "MatMulBnb4")
+"""Products that store their weight in blocks, as `[N, K]`."""
+
+_ATTENTION = f"{MICROSOFT}.Attention"
 _PACKED_LAYERS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -43,11 +47,16 @@ class Linear:
         return (self.quantizer or self.node).inputs[0]
 
     @property
+    def inside_attention(self) -> bool:
+        """Whether this is the projection of a fused attention, whose output no value holds."""
+        return operator_of(self.node) == _ATTENTION
+
+    @property
     def precision(self) -> ir.DataType:
         """The type of the activations, read off whatever gives the matrix its float type."""
         if self.quantizer is not None:
             return ir.DataType.FLOAT
-        value = self.node.inputs[2 if self.node.op_type in _BLOCKED else 1]
+        value = self.node.inputs[2 if self.node.op_type in BLOCKED else 1]
         while value is not None and (node := value.producer()) is not None:
             if node.op_type == "Cast":
                 return ir.DataType(node.attributes["to"].as_int())
@@ -61,6 +70,10 @@ class Linear:
         scope, dot, last = self.name.rpartition(".")
         names = _PACKED_LAYERS.get(last, ())
         widths = _widths(self.node.outputs[0], self.outputs) if names else []
+        if self.inside_attention:
+            scope, dot = self.name.removesuffix("_qkv_weight"), "."
+            names, even = ("query", "key", "value"), [self.outputs // 3] * 3
+            widths = list(self.node.attributes.get_ints("qkv_hidden_sizes", even))
         if not names or len(widths) != len(names):
             return [Part(self.name, 0, self.outputs)]
         spans = itertools.pairwise([0, *itertools.accumulate(widths)])
@@ -72,16 +85,16 @@ def linears_of(graph: ir.Graph) -> list[Linear]:
     linears = []
     for node in graph:
         product = integer_product(node)
-        if product is not None and not product.convolves:
+        if product is not None and not (product.convolves or product.attends):
             quantizer, operand = product.first, product.kernel.inputs[1]
-        elif node.op_type in ("MatMul", "Gemm", *_BLOCKED):
+        elif node.op_type in ("MatMul", "Gemm", *BLOCKED) or operator_of(node) == _ATTENTION:
             quantizer, operand = None, node.inputs[1]
         else:
             continue
         weight, flipped = _stored(operand)
         if weight is None or weight not in names or node.attributes.get_int("transA"):
             continue
-        if node.op_type in _BLOCKED:
+        if node.op_type in BLOCKED:
             sizes = node.attributes["K"].as_int(), node.attributes["N"].as_int()
             linears.append(Linear(node, names[weight], weight, *sizes, stored_by_output=True))
         elif len(shape := tensor_of(weight).shape.numpy()) == 2:
@@ -94,7 +107,13 @@ def linears_of(graph: ir.Graph) -> list[Linear]:
 def _stored(value: ir.Value | None) -> tuple[ir.Value | None, bool]:
     flipped = False
     while value is not None and (node := value.producer()) is not None:
-        if node.op_type not in ("Transpose", "DequantizeLinear", "Cast", "Identity"):
+        if node.op_type not in (
+            "Transpose",
+            "QuantizeLinear",
+            "DequantizeLinear",
+            "Cast",
+            "Identity",
+        ):
             return None, False
         if node.op_type == "Transpose":
             flipped ^= tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)

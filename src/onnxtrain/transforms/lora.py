@@ -156,6 +156,11 @@ def _attach(
         # The adapters of a packed projection share two products, the second block-diagonal.
         down = branch.add("Concat", *downs, axis=1) if len(downs) > 1 else downs[0]
         up = branch.add("Concat", *ups, axis=0) if len(ups) > 1 else ups[0]
+        if linear.inside_attention:
+            adapted = branch.add("Add", linear.node.inputs[1], branch.add("MatMul", down, up))
+            linear.node.replace_input_with(1, adapted)
+            graph.insert_before(linear.node, branch.nodes)
+            continue
         change = branch.add("MatMul", branch.add("MatMul", linear.x, down), up)
         base = linear.node.outputs[0]
         total = branch.add("Add", None, change)

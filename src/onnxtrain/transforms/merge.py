@@ -61,9 +61,9 @@ def _require_mergeable(linear: Linear, users: tuple[ir.Node, ...]) -> None:
     node = linear.node
     if len(users) > 1:
         cause = "its weight is tied to another layer's"
-    elif node.op_type != "MatMulNBits" and not tensor_of(linear.weight).dtype.is_floating_point():
+    elif node.op_type != "MatMulNBits" and not _is_float(linear.weight, users[0]):
         cause = "its weight is quantized, and not for MatMulNBits"
-    elif len(node.inputs) > 4 and node.inputs[4] is not None:
+    elif node.op_type == "MatMulNBits" and len(node.inputs) > 4 and node.inputs[4] is not None:
         cause = "its groups are reordered (g_idx)"
     else:
         return
@@ -71,6 +71,10 @@ def _require_mergeable(linear: Linear, users: tuple[ir.Node, ...]) -> None:
         f"{linear.name} ({label_of(node)}) cannot be merged, because {cause}. "
         "Deploy the run's own model, whose LoRA is unmerged."
     )
+
+
+def _is_float(weight: ir.Value, user: ir.Node) -> bool:
+    return tensor_of(weight).dtype.is_floating_point() and user.op_type != "QuantizeLinear"
 
 
 def _requantize(

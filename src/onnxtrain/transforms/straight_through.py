@@ -21,10 +21,15 @@ from onnxtrain.transforms.integers import (
     padded,
 )
 
+QATTENTION_OTHERS = (2, 5, 8)
+"""Where `QAttention` has the bias, the mask and the past, which follow `Attention`'s weight."""
+
 
 def straight_through(node: ir.Node) -> editing.Rewrite | None:
     """The same values, from operators that treat rounding as the identity in their gradient."""
     product = integer_product(node)
+    if product is not None and product.attends:
+        return lambda view: _as_attention(view, product)
     if product is not None and product.first is not node:
         return lambda view: [_as_one_operator(view.builder, product)]
     quantizer = _quantizer_undone_by(node) if node.op_type == "DequantizeLinear" else None
@@ -51,6 +56,14 @@ def _as_one_operator(builder: Builder, product: IntegerProduct) -> Tensor:
     return x @ weight + (bias or 0)
 
 
+def _as_attention(node: Node, product: IntegerProduct) -> list[Tensor]:
+    x, weight = _rounded(Node(node.builder, product.first)), float_weight(node.builder, product)
+    inputs = [x, weight, *map(node.optional, QATTENTION_OTHERS)]
+    return node.builder.emit(
+        f"{MICROSOFT}.Attention", inputs, len(node.outputs), **_attributes(node.source)
+    )
+
+
 def _rounded(quantizer: Node) -> Tensor:
     x = quantizer.input(0)
     rounded = x.op(FAKE_QUANTIZE, *quantizer.inputs[1:], **_attributes(quantizer.source))
@@ -64,7 +77,7 @@ def _quantizer_undone_by(node: ir.Node) -> ir.Node | None:
     while (cast := made_with(levels, "Cast")) and _types(cast.inputs[0], levels) == 1:
         levels = cast.inputs[0]
     quantizer = dynamic_quantizer(levels, scale, zero) or made_with(levels, "QuantizeLinear")
-    if quantizer is None or quantizer.domain or _types(quantizer.inputs[0], node.outputs[0]) != 1:
+    if quantizer is None or _types(quantizer.inputs[0], node.outputs[0]) != 1:
         return None
     if quantizer.op_type == "DynamicQuantizeLinear":
         return quantizer

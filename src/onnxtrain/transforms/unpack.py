@@ -8,21 +8,22 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
-from onnxtrain.autodiff.rules.quantized import dequantize
+from onnxtrain.autodiff.rules.quantized import decode, dequantize
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight, detach
 from onnxtrain.graph.evaluate import evaluate
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.normalise import OPSET
 from onnxtrain.graph.storage import Array, name_of, tensor_of
-from onnxtrain.graph.walk import label_of, operator_of
+from onnxtrain.graph.walk import MICROSOFT, label_of, operator_of
 from onnxtrain.transforms.integers import (
     IntegerProduct,
     integer_products,
     lookup_dequantizer,
     padded,
 )
-from onnxtrain.transforms.straight_through import float_weight
+from onnxtrain.transforms.linears import BLOCKED
+from onnxtrain.transforms.straight_through import QATTENTION_OTHERS, float_weight
 from onnxtrain.transforms.weights import Weight
 
 _Add = Callable[..., ir.Value]
@@ -51,7 +52,7 @@ def unpack(graph: ir.Graph, weight: Weight) -> ir.Value:
 
 
 def dequantized(node: ir.Node) -> Array:
-    """The float matrix that a quantized operator stands for; `[N, K]` for `MatMulNBits`."""
+    """The float matrix that a quantized operator stands for; `[N, K]` for a product."""
     return _evaluated(node, lambda builder: _dequantize(Node(builder, node)))
 
 
@@ -59,7 +60,7 @@ def _operand(node: ir.Node, product: IntegerProduct | None) -> Array:
     """The weight as the float operator in this node's place reads it."""
     if product is not None:
         return _evaluated(node, lambda builder: float_weight(builder, product))
-    return dequantized(node).T if node.op_type == "MatMulNBits" else dequantized(node)
+    return dequantized(node).T if node.op_type in BLOCKED else dequantized(node)
 
 
 def _evaluated(node: ir.Node, build: Callable[[Builder], Tensor]) -> Array:
@@ -78,6 +79,8 @@ def _dequantize(node: Node) -> Tensor:
     source, builder = node.source, node.builder
     if source.op_type == "MatMulNBits":
         return dequantize(node, 0, node.attribute("N"))
+    if source.op_type == "MatMulBnb4":
+        return decode(node)
     inputs = [node.optional(index) for index in range(len(source.inputs))]
     if source.op_type == "GatherBlockQuantized":
         rows = tensor_of(node.input(2).value).shape.numpy()[node.attribute("gather_axis", 0)]
@@ -98,19 +101,24 @@ def _replace(
     flipped: bool,
 ) -> None:
     last = product.last if product else lookup_dequantizer(node) or node
-    old, steps = last.outputs[0], list[ir.Node]()
-    scope = (node.name or "").rpartition("/")[0] or name_of(old)
+    stem, steps = name_of(last.outputs[0]), list[ir.Node]()
+    scope = (node.name or "").rpartition("/")[0] or stem
 
-    def add(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        output = ir.Value(name=f"{name_of(old)}/{op_type}")
+    def add(operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        domain, _, op_type = operator.rpartition(".")
+        output = ir.Value(name=f"{stem}/{op_type}")
         name = f"{scope}/{op_type}_float"
-        steps.append(ir.node(op_type, inputs, attributes, outputs=[output], name=name))
+        steps.append(
+            ir.node(op_type, inputs, attributes, domain=domain, outputs=[output], name=name)
+        )
         return output
 
-    new = _in_float(node, product, add("Transpose", weight) if flipped else weight, add)
-    new.type, new.shape = old.type, old.shape
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    new.name = old.name
+    _in_float(node, product, add("Transpose", weight) if flipped else weight, add)
+    steps[-1].resize_outputs(len(last.outputs))
+    for old, new in zip(last.outputs, steps[-1].outputs, strict=True):
+        new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.name = old.name
     graph.insert_before(last, steps)
     graph.remove(last, safe=True)
 
@@ -118,9 +126,12 @@ def _replace(
 def _in_float(
     node: ir.Node, product: IntegerProduct | None, weight: ir.Value, add: _Add
 ) -> ir.Value:
+    if product is not None and product.attends:
+        others = [padded(node, 9)[index] for index in QATTENTION_OTHERS]
+        return add(f"{MICROSOFT}.Attention", product.x, weight, *others, **_attributes(node))
     if product is not None and product.convolves:
         return add("Conv", product.x, weight, **_attributes(node))
-    if product is not None or node.op_type == "MatMulNBits":
+    if product is not None or node.op_type in BLOCKED:
         x, bias = (product.x, product.bias) if product else padded(node, 6)[::5]
         result = add("MatMul", x, weight)
         return result if bias is None else add("Add", result, bias)

@@ -75,7 +75,7 @@ def group_query_attention(node: Node) -> list[Tensor | None]:
 
 @formula(f"{MICROSOFT}.MultiHeadAttention", keep_kernel=True)
 def multi_head_attention(node: Node) -> list[Tensor | None]:
-    builder, heads = node.builder, node.attribute("num_heads")
+    heads = node.attribute("num_heads")
     q, k, v = node.input(0), node.optional(1), node.optional(2)
     if k is None or v is None or node.optional(8) or node.optional(9):
         raise UnsupportedError("has no gradient rule for packed inputs or a shared cache buffer")
@@ -91,19 +91,41 @@ def multi_head_attention(node: Node) -> list[Tensor | None]:
         k, v = _split_heads(k, heads), _split_heads(v, heads)
     if past := node.optional(6):
         k, v = concat([past, k], 2), concat([node.input(7), v], 2)
+    return [_attend(node, q, k, v, node.optional(4), past.size(2) if past else 0), k, v]
 
+
+@formula(f"{MICROSOFT}.Attention", keep_kernel=True)
+def attention(node: Node) -> list[Tensor]:
+    if node.attribute("do_rotary") or node.attribute("past_present_share_buffer"):
+        raise UnsupportedError("has no gradient rule for do_rotary or a shared cache buffer")
+    x, weight, heads = node.input(0), node.input(1), node.attribute("num_heads")
+    widths = node.attribute("qkv_hidden_sizes") or [weight.size(1) // 3] * 3
+    projected = x @ weight + (node.optional(2) or 0)
+    q, k, v = (_split_heads(part, heads) for part in projected.split(widths, 2))
+    if past := node.optional(4):
+        cached = [past.op("Gather", node.builder.constant(index, INT64)) for index in (0, 1)]
+        k, v = concat([cached[0], k], 2), concat([cached[1], v], 2)
+    y = _attend(node, q, k, v, node.optional(3), past.size(3) if past else 0)
+    return [y, concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if node.outputs[1:] else [y]
+
+
+def _attend(
+    node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cached: Size
+) -> Tensor:
+    """What `MultiHeadAttention` and `Attention` share, which includes their input 5: a bias."""
+    builder = node.builder
     scores = _scores(node, q, k)
     key_at = builder.arange(k.size(2))
-    if mask := node.optional(4):
-        scores += _unmasked(mask, key_at).where(
+    if mask:
+        scores += _unmasked(mask, key_at, q.size(0)).where(
             q.like(0), node.attribute("mask_filter_value", -1e4)
         )
     scores += node.optional(5) or 0
     if node.attribute("unidirectional"):
-        query_at = builder.arange(q.size(2)) + (past.size(2) if past else 0)
+        query_at = builder.arange(q.size(2)) + cached
         future = float(np.finfo(q.dtype.numpy()).min) / 2
         scores += (key_at <= query_at.unsqueeze(1)).where(q.like(0), future)
-    return [_join_heads(scores.op("Softmax", axis=-1) @ v), k, v]
+    return _join_heads(scores.op("Softmax", axis=-1) @ v)
 
 
 def _separate_heads(node: Node, heads: int, shared: int) -> list[Tensor]:
@@ -166,10 +188,13 @@ def _present(node: Node, joined: Tensor, slots: Size, cached: Tensor, length: Si
     return filled.where(joined.op("GatherElements", indices, axis=2), 0)
 
 
-def _unmasked(mask: Tensor, key_at: Tensor) -> Tensor:
-    """Which keys count, for a mask of lengths, of keys, or of queries by keys."""
+def _unmasked(mask: Tensor, key_at: Tensor, batch: Size) -> Tensor:
+    """Which keys count, for a mask of ends (and then starts), of keys, or of queries by keys."""
     if mask.rank == 1:
-        return (key_at < mask.cast(INT64).unsqueeze(1)).unsqueeze(1, 2)
+        bounds = mask.cast(INT64)
+        ends, starts = bounds.slice(0, 0, batch), bounds.slice(0, -batch)
+        starts = bounds.shape.equals(2 * batch).where(starts, 0)
+        return ((key_at >= starts.unsqueeze(1)) & (key_at < ends.unsqueeze(1))).unsqueeze(1, 2)
     if mask.rank not in (2, 3):
         raise UnsupportedError("has no gradient rule for a mask whose rank only a run would show")
     return (mask > 0).unsqueeze(*range(1, 5 - mask.rank))

@@ -25,11 +25,12 @@ def dynamic_quantize_matmul(node: Node) -> list[Tensor]:
     return [x @ scaled(levels, scale, node.optional(3)) + (node.optional(4) or 0)]
 
 
-@formula("DequantizeLinear", keep_kernel=True, settings=[0, 1, 2])
+@formula("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear", keep_kernel=True, settings=[0, 1, 2])
 def dequantize_linear(node: Node) -> list[Tensor]:
     # A gradient goes on into the levels, so that whatever made them can refuse it.
-    levels = node.input(0)
-    return [scaled(levels, *_grid(node)).reshape_like(levels).cast(node.output.dtype)]
+    levels, (scale, zero) = node.input(0), _grid(node)
+    wide = scaled(levels, scale.cast(ir.DataType.FLOAT), zero)
+    return [wide.reshape_like(levels).cast(node.output.dtype)]
 
 
 @formula(FAKE_QUANTIZE, keep_kernel=True)

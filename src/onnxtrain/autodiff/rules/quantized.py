@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
@@ -12,6 +13,16 @@ from onnxtrain.graph.walk import MICROSOFT
 GATHER = f"{MICROSOFT}.GatherBlockQuantized"
 _BAND_WEIGHTS = 1 << 22
 """A large matrix is dequantized in bands of rows, each of about this many weights."""
+
+_FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
+_NF4 = np.array(
+    [
+        *(-1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+        *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0),
+    ]
+)
+_CODES = (np.hstack([_FP4, -_FP4]), _NF4)
+"""What the sixteen codes of `MatMulBnb4` stand for, by `quant_type`."""
 
 
 @formula(f"{MICROSOFT}.MatMulNBits", keep_kernel=True, settings=[2, 3])
@@ -56,6 +67,25 @@ def dequantize(node: Node, start: int, end: int) -> Tensor:
 
     levels = gather(node.builder.full(scales.shape, 1, scales.dtype))
     return (levels + (2 ** (bits - 1) - spread(zeros) if zeros else 0)) * spread(scales)
+
+
+@formula(f"{MICROSOFT}.MatMulBnb4", keep_kernel=True, settings=[2])
+def matmul_bnb4(node: Node) -> list[Tensor]:
+    return [matmul(node.input(0), decode(node), flip_b=True)]
+
+
+def decode(node: Node) -> Tensor:
+    """A `MatMulBnb4` weight as `[N, K]`. Blocks run on across rows, and the high bits are first."""
+    if not node.attribute("transB", 1):
+        raise UnsupportedError("has transB=0, which the runtime ignores")
+    rows, columns, block = (node.attribute(name) for name in ("N", "K", "block_size"))
+    scales, codes, count = node.input(2), _CODES[node.attribute("quant_type")], rows * columns
+    pairs = node.builder.constant([(high, low) for high in codes for low in codes], scales.dtype)
+    packed = node.input(1).reshape(-1).cast(ir.DataType.INT32)
+    if spare := -count % block:
+        packed = packed.op("Pad", node.builder.sizes(0, spare // 2))
+    weights = pairs.op("Gather", packed).reshape(-1, block) * scales.reshape(-1, 1)
+    return (weights.reshape(-1).slice(0, 0, count) if spare else weights).reshape(rows, columns)
 
 
 @gradient(GATHER, settings=[2])
