@@ -77,14 +77,16 @@ def fused(model, path):
 
 
 def static(model, path):
+    # A wider range than the tests use, so that none of their values saturates.
+    tokens, images = [{"ids": np.arange(64)[None]}], [{"x": IMAGES["x"] * k} for k in (1.5, -1.5)]
+
     class Calibration(quantization.CalibrationDataReader):
-        # More tokens than the tests use, so that none of theirs saturates and loses its gradient.
-        batches = iter([{"ids": np.arange(64)[None]}])
+        batches = iter(tokens if onnx.load(model).graph.input[0].name == "ids" else images)
 
         def get_next(self):
             return next(self.batches, None)
 
-    options = {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gather"]}
+    options = {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gather", "Conv"]}
     quantization.quantize_static(model, path, Calibration(), reduce_range=True, **options)
 
 
@@ -177,6 +179,20 @@ def test_integer_convolutions_pass_gradients_and_unpack(tmp_path):
     exact = onnxtrain.Module(CONVOLUTIONS)
     stepped(module, IMAGES), stepped(exact, IMAGES)
     assert_near(module.gradients, exact.gradients)
+
+
+def test_qdq_convolutions_unpack_with_their_integer_biases(tmp_path):
+    with pytest.warns(UserWarning, match="3 packed weights"):
+        module = onnxtrain.Module(quantized(static, CONVOLUTIONS, tmp_path), trainable="all")
+    exact = onnxtrain.Module(CONVOLUTIONS)
+    y, _ = stepped(module, IMAGES), stepped(exact, IMAGES)
+    assert_near(module.gradients, exact.gradients)
+    module.export(tmp_path / "tuned.onnx")
+    # The runtime's optimizer quantizes a float weight between quantized activations again.
+    stock = InferenceSession(
+        tmp_path / "tuned.onnx", disabled_optimizers=["WeightBiasQuantization"]
+    )
+    assert graphs.relative_error(graphs.run(stock, IMAGES)["y"], y) < 1e-5
 
 
 def test_a_product_of_two_quantized_activations(tmp_path):

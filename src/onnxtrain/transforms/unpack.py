@@ -15,7 +15,7 @@ from onnxtrain.graph.evaluate import evaluate
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.normalise import OPSET
 from onnxtrain.graph.storage import Array, name_of, tensor_of
-from onnxtrain.graph.walk import MICROSOFT, label_of, operator_of
+from onnxtrain.graph.walk import MICROSOFT, label_of, made_by, operator_of
 from onnxtrain.transforms.integers import (
     IntegerProduct,
     integer_products,
@@ -35,9 +35,7 @@ def unpack(graph: ir.Graph, weight: Weight) -> ir.Value:
     users = sorted(weight.users, key=lambda node: node.op_type != "MatMulNBits")
     contents = _operand(users[0], products.get(users[0]))
     name = re.sub(r"_(Q\d|DQ_|quantized|Bnb4).*$", "", name_of(weight.value))
-    while name in graph.initializers:
-        name += "_float"
-    value = add_weight(graph, name, np.ascontiguousarray(contents))
+    value = add_weight(graph, _freed(graph, name), np.ascontiguousarray(contents))
     for node in users:
         product = products.get(node)
         own = contents if node is users[0] else _operand(node, product)
@@ -54,6 +52,17 @@ def unpack(graph: ir.Graph, weight: Weight) -> ir.Value:
 def dequantized(node: ir.Node) -> Array:
     """The float matrix that a quantized operator stands for; `[N, K]` for a product."""
     return _evaluated(node, lambda builder: _dequantize(Node(builder, node)))
+
+
+def _freed(graph: ir.Graph, name: str) -> str:
+    """A name that no value has. The quantizer gives a bias's own name to its dequantized value."""
+    fixed = {*graph.initializers, *(value.name for value in [*graph.inputs, *graph.outputs])}
+    while name in fixed:
+        name += "_float"
+    for value in made_by(graph):
+        if value.name == name:
+            value.name = f"{name}/dequantized"
+    return name
 
 
 def _operand(node: ir.Node, product: IntegerProduct | None) -> Array:
