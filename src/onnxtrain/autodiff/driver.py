@@ -1,7 +1,7 @@
 """Walks a graph backwards, applying rules and adding up gradients."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -23,6 +23,8 @@ class Blocker:
 
     node: ir.Node
     reason: str
+    holder: ir.Node | None = None
+    """The outermost branch or loop that has the node in its body."""
 
 
 class BlockedInside(UnsupportedError):
@@ -120,8 +122,10 @@ def backpropagate(
         try:
             add(_pull_back(Reached(builder, node, wanted), arrived))
         except UnsupportedError as error:
-            inside = isinstance(error, BlockedInside) and error.blockers
-            blockers += reversed(inside or [Blocker(node, str(error))])
+            if isinstance(error, BlockedInside):
+                blockers += (replace(inner, holder=node) for inner in reversed(error.blockers))
+            else:
+                blockers.append(Blocker(node, str(error)))
             # Stand-ins carry the walk on, so that one error can list every blocker.
             add((value, Tensor(builder, value)) for value in wanted)
     return gradients, blockers[::-1]

@@ -1,12 +1,12 @@
 """Changing a graph in place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.storage import Array
-from onnxtrain.graph.walk import MICROSOFT, free_values, nodes_for, reads
+from onnxtrain.graph.walk import MICROSOFT, bodies, free_values, nodes_for, reads
 
 Rewrite = Callable[[Node], Sequence[Tensor | None]]
 
@@ -21,6 +21,7 @@ def rewrite(node: ir.Node, build: Rewrite, opset: int) -> list[ir.Node]:
     for output in node.outputs:
         if output.name in made:
             output.replace_all_uses_with(made[output.name], replace_graph_outputs=True)
+    detach([node])
     graph.remove(node, safe=True)
     return added
 
@@ -41,7 +42,7 @@ def stand_ins(node: ir.Node, build: Rewrite, opset: int) -> list[ir.Node]:
     fresh = set(builder.nodes)
     given = {value for new in fresh for value in reads(new) if value.producer() not in fresh}
     needed = nodes_for(results, given)
-    detach(list(fresh.difference(needed)))
+    detach(fresh.difference(needed))
     for new in needed:
         new.name = f"{node.name or node.op_type}/{new.name}"
     return needed
@@ -58,11 +59,13 @@ def insert(nodes: Sequence[ir.Node], graph: ir.Graph, before: ir.Node | None = N
         graph.insert_before(before, nodes)
 
 
-def detach(nodes: Sequence[ir.Node]) -> None:
+def detach(nodes: Iterable[ir.Node]) -> None:
     """Stop discarded nodes from counting as users of their inputs."""
     for node in nodes:
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)
+        for body in bodies(node):
+            detach(body)
 
 
 def add_weight(graph: ir.Graph, name: str, contents: Array) -> ir.Value:
@@ -81,7 +84,9 @@ def prune(graph: ir.Graph) -> None:
     """Drop the nodes and weights that no output depends on."""
     needed = nodes_for(graph.outputs)
     used = set(free_values(needed, graph.outputs))
-    graph.remove(set(graph).difference(needed), safe=True)
+    unused = set(graph).difference(needed)
+    detach(unused)
+    graph.remove(unused, safe=True)
     for name, value in list(graph.initializers.items()):
         if value not in used:
             if value in graph.inputs:

@@ -73,7 +73,7 @@ class Program:
             blockers = self._blockers(seeded, wrt)
             self._refusal = blocked(blockers, self._origin)
             # An output beyond a blocker does no harm until it is given a gradient.
-            beyond = downstream(self._nodes, made_by(blocker.node for blocker in blockers))
+            beyond = downstream(self._nodes, made_by(b.holder or b.node for b in blockers))
             if beyond.issuperset(seeded):
                 raise self._refusal
             self._barred = {name_of(value) for value in beyond.intersection(seeded)}

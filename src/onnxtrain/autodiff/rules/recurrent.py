@@ -153,16 +153,12 @@ def _activations(node: Node, directions: int) -> list[Activation]:
     names = [name.lower() for name in node.attribute("activations", _USUAL[kind] * directions)]
     given = [list(node.attribute(f"activation_{which}", ())) for which in ("alpha", "beta")]
     activations = []
-    for index, name in enumerate(names):
+    for name in names:
         if name not in _PLAIN and name not in _DEFAULTS:
             raise UnsupportedError(f"has no gradient rule for the activation {name}")
         settings = []
         for values, default in zip(given, _DEFAULTS.get(name, ()), strict=False):
-            # RNN's kernel has an entry for each direction. The others use theirs up in turn.
-            if kind == "RNN":
-                setting = values[index] if index < len(values) else None
-            else:
-                setting = values.pop(0) if values else default
+            setting = values.pop(0) if values else default
             if setting is None:
                 raise UnsupportedError(f"needs activation_alpha or activation_beta for {name}")
             settings.append(setting)
