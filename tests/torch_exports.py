@@ -52,37 +52,39 @@ def export(module, inputs, axes, outputs, path, exporter):
     return path
 
 
-def export_decoder(model, path, exporter, *, cache=True, positions=True):
-    """With the inputs and outputs that Optimum gives a decoder."""
+def export_decoder(model, path, exporter, *, past=True, present=True, positions=True, rows=None):
+    """With the inputs and outputs that Optimum gives a decoder. `rows` fixes the batch size."""
     config = model.config
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     width = config.hidden_size // config.num_attention_heads
-    layers = range(config.num_hidden_layers if cache else 0)
+    layers = range(config.num_hidden_layers)
     caches = [f"{layer}.{kind}" for layer in layers for kind in ("key", "value")]
-    past = 3 if cache else 0
+    batch, count, cached = {} if rows else {0: "batch"}, rows or 2, 3 if past else 0
     inputs = {
-        "input_ids": torch.randint(config.vocab_size, (2, 5)),
-        "attention_mask": torch.tensor([[1] * (past + 5), [1] * (past + 4) + [0]]),
+        "input_ids": torch.randint(config.vocab_size, (count, 5)),
+        "attention_mask": torch.ones(count, cached + 5, dtype=torch.int64),
     }
+    inputs["attention_mask"][-1, -1] = 0
     if positions:
-        inputs["position_ids"] = torch.arange(past, past + 5).repeat(2, 1)
-    axes = {name: {0: "batch", 1: "length"} for name in [*inputs, "logits"]}
-    axes["attention_mask"] = {0: "batch", 1: "total"}
-    names = list(inputs)
+        inputs["position_ids"] = torch.arange(cached, cached + 5).repeat(count, 1)
+    names, outputs = list(inputs), ["logits"]
+    axes = {name: batch | {1: "length"} for name in [*names, *outputs]}
+    axes["attention_mask"] = batch | {1: "total"}
     for name in caches:
-        inputs[f"past_key_values.{name}"] = torch.randn(2, heads, past, width)
-        axes[f"past_key_values.{name}"] = {0: "batch", 2: "past"}
-        axes[f"present.{name}"] = {0: "batch", 2: "total"}
+        if past:
+            inputs[f"past_key_values.{name}"] = torch.randn(count, heads, cached, width)
+            axes[f"past_key_values.{name}"] = batch | {2: "past"}
+        if present:
+            outputs.append(f"present.{name}")
+            axes[outputs[-1]] = batch | {2: "total"}
 
     def call(model, *tensors):
         named, flat = dict(zip(names, tensors, strict=False)), tensors[len(names) :]
-        if not cache:
-            return model(**named, use_cache=False).logits
         state = transformers.DynamicCache()
-        for layer in layers:
+        for layer in layers if past else ():
             state.update(flat[2 * layer], flat[2 * layer + 1], layer)
         logits = model(**named, past_key_values=state, use_cache=True).logits
-        return logits, *(each for layer in state.layers for each in (layer.keys, layer.values))
+        kept = [each for layer in state.layers for each in (layer.keys, layer.values)]
+        return (logits, *kept) if present else logits
 
-    outputs = ["logits", *(f"present.{name}" for name in caches)]
     return export(Positional(model, call), inputs, axes, outputs, path, exporter)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnxtrain.data.tokenizer import Row
+from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.program import Keep, Program
 from onnxtrain.tasks.language import training_graph
@@ -50,6 +51,8 @@ class CausalLM:
         self._head = Program(graph.model, graph.head_inputs, [graph.losses], wrt)
         self._body.require_gradients([v for v in weights if v not in self._head.reached])
         self._saved_per_token = sum(self._body.saved_bytes(2)) - sum(self._body.saved_bytes(1))
+        if self.padded_because:
+            self._require_causal()
 
     def accumulate(self, rows: Sequence[Row], smoothing: float = 0.0) -> float:
         """Add the gradient of the mean loss over the rows' supervised tokens, and return it."""
@@ -59,6 +62,24 @@ class CausalLM:
     def total_loss(self, rows: Sequence[Row]) -> float:
         """The sum of the losses of the rows' supervised tokens."""
         return math.fsum(self._run(part, 0.0, None) for part in self._slices(rows))
+
+    def _require_causal(self) -> None:
+        """A model that sees the next token would learn to copy it, while its loss fell."""
+        rows = [Row(np.array([3, 4, last, 0]), np.arange(4) > 0) for last in (5, 5, 6)]
+        found = []
+        for part in self._slices(rows):
+            feeds, tokens, _ = self._batch(part)
+            outputs, _ = self._body.forward(feeds, self.parameters, Keep.NOTHING)
+            found += np.split(outputs[self._hidden][0, tokens], len(part))
+        first, again, other = (each[:2] for each in found)
+        # Dynamic quantization takes its scale from all the tokens of a call, later ones too.
+        allowed = (5e-2 if self._decoder.takes_one_row else 1e-4) * np.linalg.norm(first)
+        if np.linalg.norm(other - first) > allowed + 10 * np.linalg.norm(again - first):
+            raise OnnxTrainError(
+                f"{self._decoder.folder.graph} is not causal: a token's logits depend on later "
+                "tokens. For an encoder, pass --task classify. A decoder that was traced with "
+                "one token has no mask: export it again with several."
+            )
 
     def _slices(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
         """Rows of like length go together, and never with rows that use other rotary tables."""
@@ -70,7 +91,7 @@ class CausalLM:
             padded = len(lengths) * lengths[-1]
             tables = {bisect.bisect_left(switches, length) for length in lengths}
             size = padded if self.padded_because else max(sum(lengths), padded // 2)
-            if part and (size > most or len(tables) > 1):
+            if part and (size > most or len(tables) > 1 or self._decoder.takes_one_row):
                 yield part
                 part = []
             part.append(row)

@@ -14,10 +14,17 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.tasks.language import branches
+from onnxtrain.tasks.language.branches import USE_CACHE
 from onnxtrain.tasks.model_folder import GENAI_CONFIG, ModelFolder, fingerprint
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 _PAST, _PRESENT = "past_key_values.", "present."
+_GPT2_SPELLINGS = {
+    "n_positions": "max_position_embeddings",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+}
 
 
 class Decoder:
@@ -29,8 +36,12 @@ class Decoder:
         self.caches = {n: n.replace(_PAST, _PRESENT) for n in self.inputs if n.startswith(_PAST)}
         """The output that follows each cache input."""
         self._check_interface([name_of(value) for value in graph.outputs])
+        branches.lift(graph)
+        self.takes_one_row = (self.inputs[IDS].shape or (None,))[0] == 1
+        """Whether the export fixed the batch size."""
         self._genai = folder.config(GENAI_CONFIG)
-        self._original = folder.config("config.json")
+        original = folder.config("config.json")
+        self._original = {_GPT2_SPELLINGS.get(key, key): each for key, each in original.items()}
         shipped = self._genai.get("model", {})
         self.family: str = shipped.get("type") or self._original.get("model_type", "")
         self.context_length: int | None = shipped.get("context_length") or self._original.get(
@@ -61,6 +72,7 @@ class Decoder:
             IDS: ids,
             MASK: places < lengths[:, None],
             POSITIONS: np.broadcast_to(places[cached:], ids.shape),
+            USE_CACHE: np.array([cached > 0]),
         }
         return {
             name: np.ascontiguousarray(array, _dtype(self.inputs[name]))
@@ -89,6 +101,9 @@ class Decoder:
         name = config.get("model", {}).get("decoder", {}).get("filename", "model.onnx")
         if config and not self._genai:
             write_json(target / GENAI_CONFIG, config)
+        if USE_CACHE in self.inputs:
+            model = model.clone()
+            branches.restore(model.graph)
         storage.save(model, target / Path(name).name, external=True)
 
     def _check_interface(self, outputs: list[str]) -> None:
@@ -99,11 +114,25 @@ class Decoder:
                 f"{listing(self.inputs, 3)} and gives {listing(outputs, 3)}. If it was built "
                 "with exclude_embeds or exclude_lm_head, build it again without."
             )
-        if others := set(self.inputs) - {IDS, MASK, POSITIONS, *self.caches}:
+        if others := set(self.inputs) - {IDS, MASK, POSITIONS, USE_CACHE, *self.caches}:
             raise OnnxTrainError(
                 f"{path} has inputs that a plain decoder does not: {listing(sorted(others))}. "
                 "Train it from Python, with onnxtrain.Module."
             )
+        rows, length = (*(self.inputs[IDS].shape or ()), None, None)[:2]
+        if (isinstance(length, int) and length > 0) or (isinstance(rows, int) and rows > 1):
+            raise OnnxTrainError(
+                f"{path} takes {IDS} only in the shape {self.inputs[IDS].shape}, and rows differ "
+                "in length. Export it again with dynamic axes, or use the merged decoder if "
+                "this is Optimum's decoder_with_past."
+            )
+        for past, present in self.caches.items():
+            shape = self.inputs[past].shape
+            if present not in outputs or (shape is not None and len(shape) != 4):
+                raise OnnxTrainError(
+                    f"{path}: the cache {past} must be [rows, heads, length, width], and come "
+                    f"back as the output {present}. Export the model that way, or with no cache."
+                )
 
     def _cache_size(self, value: ir.Value) -> tuple[int, int]:
         _, heads, _, width = value.shape or (None,) * 4
@@ -123,6 +152,8 @@ class Decoder:
     def _describe(self, vocabulary: int) -> dict[str, Any]:
         """A genai configuration for a bare graph, or nothing if genai could not run it."""
         if not (self.caches and self._stop_ids and self.context_length and self._original):
+            return {}
+        if USE_CACHE in self.inputs:
             return {}
         heads, width = self._cache_size(self.inputs[next(iter(self.caches))])
         decoder = {

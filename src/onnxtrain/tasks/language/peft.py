@@ -14,7 +14,7 @@ from onnxtrain.transforms.lora import Adapter, LoRA
 
 FAMILIES = {
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
-    *("phi", "phi3", "granite"),
+    *("phi", "phi3", "granite", "gpt2"),
 }
 """Those whose layer names in Transformers are known to be the ones written here."""
 
@@ -67,6 +67,7 @@ def write_peft(
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
+        "fan_in_fan_out": family == "gpt2",
         "bias": "none",
         "inference_mode": True,
         "target_modules": sorted(kinds) if everywhere else list(ranks),

@@ -7,9 +7,10 @@ import onnx_ir as ir
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of, fresh_symbol, known
-from onnxtrain.graph.expression import INT64, Builder, Tensor
+from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import annotate, require_known_operators
 from onnxtrain.graph.walk import free_values, nodes_for, per_call
+from onnxtrain.tasks.language import branches
 from onnxtrain.tasks.language.decoder import IDS, LOGITS, MASK, POSITIONS
 from onnxtrain.transforms import packing
 from onnxtrain.transforms.losses import cross_entropy
@@ -33,15 +34,17 @@ class TrainingGraph:
 
 def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> TrainingGraph:
     origin = model.meta["origin"]
+    branches.keep_prompt_branch(model.graph)
     _keep_only_logits(model.graph)
     batch = [fresh_symbol(), fresh_symbol()]
     model = prepare(model, parameters, dict.fromkeys((IDS, MASK, POSITIONS), batch))
     graph = model.graph
+    ids = next(value for value in graph.inputs if value.name == IDS)
+    _unflatten_head(model, ids, [value for value in graph.inputs if value.name not in parameters])
     logits, nodes = graph.outputs[0], list(graph)
     require_known_operators(nodes, origin)
     used = set(free_values(nodes))
     inputs = [v for v in graph.inputs if v.name not in parameters and v in used]
-    ids = next(value for value in graph.inputs if value.name == IDS)
     hidden = _head_input(nodes, logits, inputs)
     vocabulary = (dims_of(logits) or (None,))[-1]
     if hidden is not None and len(dims := dims_of(hidden) or ()) == 3:
@@ -91,6 +94,46 @@ def _before_pruning(unsqueeze: ir.Node) -> ir.Value | None:
     return gather.inputs[0] if feeds_head and index is not None and index.tolist() == -1 else None
 
 
+def _unflatten_head(model: ir.Model, ids: ir.Value, inputs: list[ir.Value]) -> None:
+    """A `Gemm` head reads `[tokens, width]`, and its result is reshaped. Give it rows instead."""
+    graph, opset = model.graph, editing.opset_of(model)
+    last = graph.outputs[0].producer()
+    while last is not None and last.op_type == "Identity":
+        last = next(iter(last.predecessors()), None)
+    flat = last.inputs[0] if last is not None and last.op_type == "Reshape" else None
+    if flat is None or len(dims_of(flat) or ()) != 2:
+        return
+    hidden = _head_input(list(graph), flat, inputs)
+    if hidden is None or len(dims := dims_of(hidden) or ()) != 2:
+        return
+    head = nodes_for([flat], {hidden})
+    for node in head:
+        if node.op_type == "Gemm" and not node.attributes.get_int("transA"):
+            editing.rewrite(node, _as_matmul, opset)
+    assert last is not None and last.inputs[0] is not None
+    editing.set_outputs(graph, [last.inputs[0]])
+    head = nodes_for(graph.outputs, {hidden}, pace=graph)
+    builder = Builder(opset)
+    rows = Tensor(builder, hidden).reshape(Tensor(builder, ids).shape, -1)
+    readers = [node for node in head if hidden in node.inputs]
+    editing.insert(builder.nodes, graph, before=readers[0])
+    rows.value.shape = ir.Shape([*(dims_of(ids) or ()), dims[1]])
+    for node, index in list(hidden.uses()):
+        if node in readers:
+            node.replace_input_with(index, rows.value)
+    annotate(head, opset)
+    editing.prune(graph)
+
+
+def _as_matmul(gemm: Node) -> list[Tensor]:
+    weight = gemm.input(1).transpose(1, 0) if gemm.attribute("transB", 0) else gemm.input(1)
+    y = gemm.input(0) @ weight
+    if (alpha := gemm.attribute("alpha", 1.0)) != 1:
+        y = y * alpha
+    bias = gemm.optional(2)
+    return [y if bias is None else y + bias * gemm.attribute("beta", 1.0)]
+
+
 def _head_input(nodes: list[ir.Node], logits: ir.Value, inputs: list[ir.Value]) -> ir.Value | None:
     """The last value before a matrix product through which everything reaches the logits."""
     changing = per_call(nodes, inputs)
@@ -98,7 +141,7 @@ def _head_input(nodes: list[ir.Node], logits: ir.Value, inputs: list[ir.Value]) 
     for node in reversed(nodes):
         if frontier.isdisjoint(node.outputs):
             continue
-        multiplied |= node.op_type in ("MatMul", "MatMulNBits")
+        multiplied |= node.op_type in ("MatMul", "MatMulNBits", "Gemm")
         frontier = frontier.difference(node.outputs) | changing.intersection(node.inputs)
         if multiplied and len(frontier) == 1:
             return frontier.pop()
