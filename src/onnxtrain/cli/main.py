@@ -11,9 +11,10 @@ import onnxtrain
 from onnxtrain.cli import reports
 from onnxtrain.cli.display import Display, plain
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.tasks.language import exports, trained
-from onnxtrain.tasks.language.finetune import Finetune
-from onnxtrain.tasks.settings import Settings
+from onnxtrain.tasks import trained
+from onnxtrain.tasks.finetune import Finetune
+from onnxtrain.tasks.language import exports
+from onnxtrain.tasks.settings import Settings, TaskName
 from onnxtrain.training.schedules import Kind
 
 app = typer.Typer(
@@ -34,6 +35,11 @@ Base = Annotated[
 ]
 Scored = Annotated[
     Path | None, Option(metavar="FILE", help="Rows to score. Default: the run's validation rows.")
+]
+TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -57,7 +63,7 @@ def _root(
 def finetune(
     model: Annotated[str, Argument(metavar="MODEL", help="A folder, an .onnx file or a Hub name.")],
     data: Annotated[
-        str, Option(metavar="FILE", help="JSONL rows of messages, prompt and completion, or text.")
+        str, Option(metavar="FILE", help="JSONL, CSV or TSV: chats, prompts, texts, or texts with labels.")
     ],
     output: Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")],
     subfolder: Subfolder = None,
@@ -67,18 +73,16 @@ def finetune(
             metavar="FILE|none", help="Rows to validate on. Default: a small share of the data."
         ),
     ] = None,
-    text_column: Annotated[
-        str | None, Option(metavar="KEY", help="Train on this key of each row, as plain text.")
-    ] = None,
-    skip_bad_rows: Annotated[
-        bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
-    ] = False,
+    task: Annotated[TaskName | None, Option(help="Default: what the model is made for.")] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    skip_bad_rows: SkipBadRows = False,
     max_length: Annotated[
-        int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or the model's limit.")
+        int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")
     ] = None,
     train: Annotated[
-        str, Option(metavar="lora|last:N|all|PATTERN", help="What to train. Commas join several.")
-    ] = Settings.train,
+        str | None, Option(metavar="lora|last:N|all|PATTERN", help="Commas join several. Default: lora, or all of a float encoder.")
+    ] = None,
     lora_targets: Annotated[
         str | None,
         Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: the blocks' linear layers."),
@@ -87,7 +91,7 @@ def finetune(
     alpha: Annotated[float, Option(help="LoRA's update is scaled by alpha/rank.")] = Settings.alpha,
     steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
-    lr: Annotated[float, Option(help="The peak learning rate.")] = Settings.lr,
+    lr: Annotated[float | None, Option(help="The peak learning rate. Default: by task.")] = None,
     schedule: Annotated[Kind, Option(help="How the learning rate falls.")] = Settings.schedule,
     warmup: Annotated[
         int | None, Option(min=0, help="Updates of warm-up. Default: 5%, or none if constant.")
@@ -95,7 +99,7 @@ def finetune(
     label_smoothing: Annotated[
         float, Option(help="The share of each target spread over all tokens.")
     ] = Settings.label_smoothing,
-    batch_size: Annotated[int, Option(min=1, help="Rows for each update.")] = Settings.batch_size,
+    batch_size: Annotated[int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")] = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
     seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,
     save_every: Annotated[
@@ -108,7 +112,12 @@ def finetune(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show what would be trained, and write nothing.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
+]
+AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a folder that deploys to RUN/model."""
     settings = Settings(
@@ -116,7 +125,9 @@ def finetune(
         data=data,
         subfolder=subfolder,
         valid=valid,
+        task=task,
         text_column=text_column,
+        label_column=label_column,
         skip_bad_rows=skip_bad_rows,
         max_length=max_length,
         train=train,
@@ -149,11 +160,16 @@ def evaluate(
     data: Scored = None,
     base: Base = None,
     subfolder: Subfolder = None,
-    as_json: AsJson = False,
+    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
+]
+AsJson = False,
 ) -> None:
     """Report the loss for each supervised token."""
     with Display() as display:
-        result = trained.evaluate(target, data, base, subfolder, display)
+        result = trained.evaluate(target, data, base, display, subfolder=subfolder, text_column=text_column, label_column=label_column, skip_bad_rows=skip_bad_rows)
     reports.show(result, as_json=as_json)
 
 
@@ -165,7 +181,12 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     base: Base = None,
     subfolder: Subfolder = None,
-    as_json: AsJson = False,
+    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
+]
+AsJson = False,
 ) -> None:
     """Answer prompts, taking the likeliest token each time."""
     with Display() as display:
@@ -191,7 +212,12 @@ def export(
     ] = None,
     data: Scored = None,
     base: Base = None,
-    as_json: AsJson = False,
+    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
+]
+AsJson = False,
 ) -> None:
     """Write a run's result in another form."""
     with Display() as display:

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,8 @@ from onnxtrain.cli.display import console, plain
 _LABELS = {
     "valid_loss_before": "validation loss before",
     "valid_loss": "validation loss after",
-    "loss": "loss",
+    "valid_accuracy_before": "validation accuracy before",
+    "valid_accuracy": "validation accuracy after",
     "update_kept": "share of the update kept by requantizing",
     "rounding_error": "rounding error, in sizes of the update",
 }
@@ -41,14 +41,14 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         general = name if number is None else f"{name[: number.start()]}{{}}{name[number.end() :]}"
         layers.setdefault((general, str(shape)), []).extend([int(number[0])] if number else [])
     _table({name.replace("{}", _span(n)): shape for (name, shape), n in layers.items()}, "  ")
-    row = Counter(plan["first_row"]["supervised"])
-    heading = f"\nFirst row: {row.total()} tokens, of which the {row[True]} in [[ ]] are supervised"
+    row = plan["first_row"]
+    heading = f"\nFirst row: {len(row['ids'])} tokens, with what is supervised in [[ ]]"
     out.print(heading, style="bold")
     pieces = [
         Text(f"[[{plain(piece['text'])}]]", "bold green")
         if piece["supervised"]
         else Text(plain(piece["text"]))
-        for piece in plan["first_row_text"]
+        for piece in row["pieces"]
     ]
     out.print(Text().join(pieces))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onnxtrain.data.chat import Message
-from onnxtrain.data.records import BadRowError, tidy_keys
+from onnxtrain.data.records import BadRowError, tidy, tidy_keys
 from onnxtrain.data.tokenizer import Row, Tokenizer
 from onnxtrain.errors import listing
 
@@ -12,7 +12,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 def tokenize(fields: dict[str, Any], tokenizer: Tokenizer, text_column: str | None) -> Row:
     if text_column is not None:
-        return tokenizer.text(_text(fields, text_column.strip().lower()))
+        return tokenizer.text(_text(fields, tidy(text_column)))
     # Tables saved as JSONL give every row every column, with null where it does not apply.
     present = {key for key, value in fields.items() if value is not None}
     if "messages" in present:

@@ -28,15 +28,7 @@ class Tokenizer:
     """`today` is the date that templates see. `stop_ids` are the model's own end tokens."""
 
     def __init__(self, folder: Path, today: datetime.date, stop_ids: Sequence[int] = ()) -> None:
-        path = folder / "tokenizer.json"
-        try:
-            self._backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise OnnxTrainError(
-                f"{path} cannot be read ({error}). Copy it again from the original model."
-            ) from error
-        self._backend.no_padding()
-        self._backend.no_truncation()
+        self._backend = load_backend(folder)
         config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= read_json(folder / name) if (folder / name).exists() else {}
@@ -92,13 +84,29 @@ class Tokenizer:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
     def _encode(self, text: str, *, special: bool) -> tokenizers.Encoding:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadRowError(
-                "it holds half of a surrogate pair, such as \\ud83d. Remove it"
-            ) from None
-        return self._backend.encode(text, add_special_tokens=special)
+        return encode(self._backend, text, special=special)
+
+
+def load_backend(folder: Path) -> tokenizers.Tokenizer:
+    """The folder's tokenizer, without any padding or truncation that it was saved with."""
+    path = folder / "tokenizer.json"
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise OnnxTrainError(
+            f"{path} cannot be read ({error}). Copy it again from the original model."
+        ) from error
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
+def encode(backend: tokenizers.Tokenizer, text: str, *, special: bool) -> tokenizers.Encoding:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRowError("it holds half of a surrogate pair, such as \\ud83d. Remove it") from None
+    return backend.encode(text, add_special_tokens=special)
 
 
 def _row(encoding: tokenizers.Encoding, spans: Sequence[Span]) -> Row:

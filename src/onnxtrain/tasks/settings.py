@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.training.schedules import Kind, Schedule
 from onnxtrain.transforms.lora import LoRA
+
+TaskName = Literal["causal-lm", "classify"]
 
 _DEFAULT_EPOCHS = 3
 _WARMUP_SHARE = 0.05
@@ -21,22 +23,24 @@ class Settings:
 
     model: str
     data: str
+    task: TaskName | None = None
     subfolder: str | None = None
     valid: str | None = None
     text_column: str | None = None
+    label_column: str | None = None
     skip_bad_rows: bool = False
     max_length: int | None = None
-    train: str = "lora"
+    train: str | None = None
     lora_targets: str | None = None
     rank: int = 16
     alpha: float = 32
     steps: int | None = None
     epochs: int | None = None
-    lr: float = 2e-4
+    lr: float | None = None
     schedule: Kind = "linear"
     warmup: int | None = None
     label_smoothing: float = 0.0
-    batch_size: int = 8
+    batch_size: int | None = None
     shuffle: bool = True
     seed: int = 0
     save_every: int = 100
@@ -44,11 +48,11 @@ class Settings:
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
             raise OnnxTrainError("--steps and --epochs both set the run's length. Pass one.")
-        if self.lora_targets is not None and self.lora is None:
+        if self.train is not None and self.lora_targets is not None and self.lora is None:
             raise OnnxTrainError("--lora-targets needs --train lora. Drop one of the two.")
-        if not self.trainable and self.lora is None:
+        if self.train is not None and not _split(self.train):
             raise OnnxTrainError("--train is empty. Pass lora, last:N, all or a pattern.")
-        if not 0 <= self.lr < math.inf:
+        if self.lr is not None and not 0 <= self.lr < math.inf:
             raise OnnxTrainError(f"--lr must be zero or positive, not {self.lr}.")
         if not 0 <= self.label_smoothing < 1:
             raise OnnxTrainError("--label-smoothing must be at least 0 and less than 1.")
@@ -63,10 +67,23 @@ class Settings:
     def trainable(self) -> list[str]:
         return [pattern for pattern in _split(self.train) if pattern != "lora"]
 
+    def or_else(self, **defaults: Any) -> "Settings":
+        """With a task's defaults for the options that were not given."""
+        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **missing)
+
+    def require_length_within(self, limit: float) -> None:
+        if (self.max_length or 0) > limit:
+            raise OnnxTrainError(
+                f"--max-length is {self.max_length}, and the model reads at most {limit} tokens. "
+                "Lower it."
+            )
+
     def total_steps(self, per_epoch: int) -> int:
         return self.steps or (self.epochs or _DEFAULT_EPOCHS) * per_epoch
 
     def learning_rates(self, steps: int) -> Schedule:
+        assert self.lr is not None
         usual = 0 if self.schedule == "constant" else int(steps * _WARMUP_SHARE)
         warmup = usual if self.warmup is None else self.warmup
         return Schedule(self.schedule, self.lr, steps=steps, warmup=warmup)
@@ -81,5 +98,5 @@ class Settings:
         ]
 
 
-def _split(patterns: str) -> list[str]:
-    return [pattern.strip() for pattern in patterns.split(",") if pattern.strip()]
+def _split(patterns: str | None) -> list[str]:
+    return [pattern.strip() for pattern in (patterns or "").split(",") if pattern.strip()]

@@ -4,10 +4,11 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onnxtrain.graph.storage import Array
 from onnxtrain.training import checkpoints
 from onnxtrain.training.optimizers import AdamW, Trainable, clip_grad_norm
 from onnxtrain.training.run_folder import RunFolder
@@ -23,6 +24,8 @@ class Loop:
     schedule: Schedule
     accumulate: Callable[[int], tuple[float, int]]
     """Adds one step's gradients to the model's. Returns the loss and the number of tokens."""
+    state: Mapping[str, Array]
+    """What a checkpoint holds of the model."""
     folder: RunFolder
     save_every: int
     max_norm: float = 1.0
@@ -59,7 +62,7 @@ class Loop:
         }
 
     def _save(self, step: int) -> None:
-        state = self.model.parameters, self.optimizer.state_dict()
+        state = self.state, self.optimizer.state_dict()
         checkpoint = checkpoints.Checkpoint(step, self.folder.settle_log(), *state)
         checkpoints.save(self.folder.checkpoints, checkpoint)
 

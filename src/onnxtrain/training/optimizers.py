@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from onnxtrain.errors import GradientError, OnnxTrainError, listing
+from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
 
 _CHUNK = 1 << 16
@@ -27,6 +27,7 @@ class _Optimizer(abc.ABC):
         self,
         module: Trainable,
         lr: float | Callable[[int], float],
+        lr_scales: Mapping[str, float] | None,
         slots: list[str],
         **rates: float,
     ) -> None:
@@ -35,6 +36,12 @@ class _Optimizer(abc.ABC):
                 raise OnnxTrainError(f"`{name}` must be zero or positive, not {rate}.")
         if not module.parameters:
             raise OnnxTrainError("The module has no parameters. Give it `trainable` or `lora`.")
+        self._scales = dict(lr_scales or {})
+        for name in self._scales.keys() - module.parameters.keys():
+            raise OnnxTrainError(
+                f'`lr_scales` names "{name}", which is not a parameter. '
+                f"{suggestion(name, module.parameters)}"
+            )
         self.lr = lr
         self._module, self._slots, self._steps = module, slots, 0
         self._state = {
@@ -59,7 +66,7 @@ class _Optimizer(abc.ABC):
             parameters[name] = np.require(parameters[name], requirements=["C", "W"])
             state = [self._state[f"{name}/{slot}"] for slot in self._slots]
             for chunk in _chunks(parameters[name], gradients[name], *state):
-                self._update(lr, *chunk)
+                self._update(lr * self._scales.get(name, 1), *chunk)
 
     def state_dict(self) -> dict[str, Array]:
         """The optimizer's own arrays, not copies, in a form that safetensors can store."""
@@ -85,13 +92,14 @@ class AdamW(_Optimizer):
         module: Trainable,
         lr: float | Callable[[int], float] = 1e-3,
         *,
+        lr_scales: Mapping[str, float] | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
     ) -> None:
         if not all(0 <= beta < 1 for beta in betas):
             raise OnnxTrainError(f"`betas` must be at least 0 and less than 1, not {betas}.")
-        super().__init__(module, lr, ["mean", "square"], eps=eps, weight_decay=weight_decay)
+        super().__init__(module, lr, lr_scales, ["mean", "square"], eps=eps, weight_decay=weight_decay)
         self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
 
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
@@ -119,11 +127,12 @@ class SGD(_Optimizer):
         module: Trainable,
         lr: float | Callable[[int], float] = 1e-3,
         *,
+        lr_scales: Mapping[str, float] | None = None,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
     ) -> None:
         slots = ["velocity"] if momentum else []
-        super().__init__(module, lr, slots, momentum=momentum, weight_decay=weight_decay)
+        super().__init__(module, lr, lr_scales, slots, momentum=momentum, weight_decay=weight_decay)
         self._momentum, self._weight_decay = momentum, weight_decay
 
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:

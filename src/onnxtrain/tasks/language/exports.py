@@ -12,9 +12,9 @@ from onnxtrain.files import new_folder
 from onnxtrain.tasks.convert import is_conversion
 from onnxtrain.tasks.language import peft
 from onnxtrain.tasks.language.causal_lm import CausalLM
-from onnxtrain.tasks.language.corpus import mean_loss
 from onnxtrain.tasks.language.decoder import Decoder
-from onnxtrain.tasks.language.trained import TrainedRun
+from onnxtrain.tasks.language.task import mean_loss
+from onnxtrain.tasks.trained import TrainedRun
 from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.transforms.linears import linears_of
@@ -92,7 +92,7 @@ def _write_peft(run: TrainedRun, model: CausalLM, target: Path, observer: Observ
 def _write_merged(
     run: TrainedRun, model: CausalLM, target: Path, data: Path | None, observer: Observer
 ) -> dict[str, Any]:
-    rows = run.validation(data, model.vocabulary)
+    rows = run.language_rows(data, model.vocabulary)
     merged = model.tuning.with_weights(model.parameters)
     report = merge(merged.graph, model.tuning.adapters, model.parameters).report()
     run.base.write(merged, target, model.vocabulary)

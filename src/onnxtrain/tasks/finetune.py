@@ -1,19 +1,21 @@
-"""Fine-tuning a language model, from its folder and a data file to a folder that deploys."""
+"""Fine-tuning, from a model and a data file to a folder that deploys."""
 
 import dataclasses
 import datetime
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
+from onnxtrain.tasks.classify.encoder import Encoder
+from onnxtrain.tasks.classify.task import ClassifyTask
+from onnxtrain.tasks.detect import detect
 from onnxtrain.tasks.hub import locate
-from onnxtrain.tasks.language.causal_lm import CausalLM
-from onnxtrain.tasks.language.corpus import Corpus, mean_loss
 from onnxtrain.tasks.language.decoder import Decoder
+from onnxtrain.tasks.language.task import LanguageTask
+from onnxtrain.tasks.task import Task
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.training import checkpoints
@@ -40,66 +42,55 @@ class Finetune:
         self._may_exist = resume or overwrite
         self._folder.require_usable(may_exist=self._may_exist)
         self._earlier = self._folder.describe() if resume and self._folder.exists else None
-        self._settings = settings = _anchored(settings)
-        self._decoder = Decoder(locate(settings.model, settings.subfolder, observer.notify))
-        if self._decoder.folder.graph.parent.resolve().is_relative_to(output.resolve()):
+        settings = _anchored(settings)
+        source = locate(settings.model, settings.subfolder, observer.notify)
+        self._graph = source.graph
+        if source.graph.parent.resolve().is_relative_to(output.resolve()):
             raise OnnxTrainError(f"The model lies inside {output}. Choose another --output.")
-        self._model = CausalLM(self._decoder, settings.trainable, settings.lora, seed=settings.seed)
-        if notice := self._model.tuning.notice():
-            observer.notify(notice)
-        if because := self._model.padded_because:
-            observer.notify(f"Rows are computed with their padding, which is slower: {because}.")
         date = self._earlier["date"] if self._earlier else datetime.date.today().isoformat()
         self._today = datetime.date.fromisoformat(date)
-        self._corpus = Corpus(
-            settings, self._decoder, self._model.vocabulary, self._today, observer
+        self._task: Task = (
+            ClassifyTask(Encoder(source), settings, observer)
+            if (settings.task or detect(source)) == "classify"
+            else LanguageTask(Decoder(source), settings, self._today, observer)
         )
+        if notice := self._task.tuning.notice():
+            observer.notify(notice)
+        self._settings = settings = self._task.settings
+        self._train, self._valid = self._task.corpus.train, self._task.corpus.valid
+        self._state = ChainMap(self._task.buffers, self._task.parameters)
+        assert settings.batch_size is not None
         order = settings.seed if settings.shuffle else None
-        self._batches = Batches(self._corpus.train.indices, settings.batch_size, order)
-        self._valid = self._corpus.valid
+        self._batches = Batches(self._train.indices, settings.batch_size, order)
         self._steps = settings.total_steps(self._batches.per_epoch)
         self._schedule = settings.learning_rates(self._steps)
 
     def plan(self) -> dict[str, Any]:
         """The settings as they apply, the trainable weights, and the first row."""
-        row, tokenizer = self._corpus.train[0], self._corpus.tokenizer
-        runs = np.split(np.arange(len(row.ids)), np.flatnonzero(np.diff(row.supervised)) + 1)
-        names = self._model.tuning.weights
+        names = self._task.tuning.weights
+        applied = {
+            "model": str(self._graph),
+            "steps": self._steps,
+            "epochs": round(self._steps / self._batches.per_epoch, 2),
+            "warmup": self._schedule.warmup,
+        }
         return {
-            "settings": dataclasses.asdict(self._settings)
-            | {
-                "model": str(self._decoder.folder.graph),
-                "steps": self._steps,
-                "epochs": round(self._steps / self._batches.per_epoch, 2),
-                "warmup": self._schedule.warmup,
-                "max_length": self._corpus.max_length,
-            },
-            "train_rows": len(self._corpus.train),
+            "settings": dataclasses.asdict(self._settings) | applied,
+            "train_rows": len(self._train),
             "valid_rows": len(self._valid or ()),
-            "trainable": {
-                names.get(n, n): list(a.shape) for n, a in self._model.parameters.items()
-            },
-            "first_row": {"ids": row.ids.tolist(), "supervised": row.supervised.tolist()},
-            "first_row_text": [
-                {
-                    "text": tokenizer.decode(row.ids[run].tolist()),
-                    "supervised": bool(row.supervised[run[0]]),
-                }
-                for run in runs
-            ],
+            "trainable": {names.get(n, n): list(a.shape) for n, a in self._task.parameters.items()},
+            "first_row": self._task.first_row(),
         }
 
     def run(self) -> dict[str, Any]:
-        folder, model = self._folder, self._model
-        optimizer = AdamW(model, self._schedule, weight_decay=0)
+        folder, task, every = self._folder, self._task, self._settings.save_every
+        optimizer = AdamW(task, self._schedule, lr_scales=task.lr_scales, weight_decay=0)
         with folder.locked():
             folder.require_usable(may_exist=self._may_exist)
             done = self._restore(optimizer)
             if not done:
                 self._validate(0)
-            loop = Loop(
-                model, optimizer, self._schedule, self._step, folder, self._settings.save_every
-            )
+            loop = Loop(task, optimizer, self._schedule, self._step, self._state, folder, every)
             self._observer.begin("Training", self._steps, done)
             done = loop.run(done, self._steps, lambda record: self._observer.advance(1, record))
             if done < self._steps:
@@ -107,23 +98,20 @@ class Finetune:
                     f"Stopped after step {done}, which is saved. Add --resume to continue."
                 )
             with new_folder(folder.model) as target:
-                self._decoder.write(
-                    model.tuning.deployed(model.parameters), target, model.vocabulary
-                )
+                task.write(target)
             self._validate(done)
             return self._summary()
 
     def _restore(self, optimizer: AdamW) -> int:
         """Start the folder afresh, or take up its last checkpoint. Returns the steps done."""
         description = {
-            "task": "causal-lm",
             "settings": dataclasses.asdict(self._settings),
             "date": self._today.isoformat(),
             "steps": self._steps,
-            "base": str(self._decoder.folder.graph),
+            "base": str(self._graph),
             "fingerprints": {
-                "model": self._decoder.fingerprint,
-                "training data": self._corpus.train.fingerprint,
+                "model": self._task.fingerprint,
+                "training data": self._train.fingerprint,
                 "validation data": self._valid and self._valid.fingerprint,
             },
         }
@@ -135,7 +123,7 @@ class Finetune:
             self._folder.begin(description, 0)
             return 0
         self._require_same_run(self._earlier, description, saved.step)
-        saved.restore(self._model.parameters)
+        saved.restore(self._state)
         optimizer.load_state_dict(saved.optimizer)
         self._folder.begin(description, saved.metrics_bytes)
         self._observer.notify(f"Resuming after step {saved.step}.")
@@ -161,27 +149,28 @@ class Finetune:
             )
 
     def _step(self, step: int) -> tuple[float, int]:
-        rows = [self._corpus.train.dataset[index] for index in self._batches[step]]
-        loss = self._model.accumulate(rows, self._settings.label_smoothing)
-        return loss, sum(len(row.ids) for row in rows)
+        rows = [self._train.dataset[index] for index in self._batches[step]]
+        return self._task.accumulate(rows, step), sum(len(row.ids) for row in rows)
 
     def _validate(self, step: int) -> None:
         if self._valid:
-            loss = mean_loss(self._model, self._valid, "Validating", self._observer)
-            self._folder.log({"step": step, "valid_loss": loss})
-            self._observer.notify(f"Validation loss {'after' if step else 'before'}: {loss:.4f}")
+            scores = self._task.validate(self._valid)
+            self._folder.log({"step": step} | {f"valid_{name}": s for name, s in scores.items()})
+            shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+            self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
 
     def _summary(self) -> dict[str, Any]:
         records = self._folder.records()
         updates = [record for record in records if "loss" in record]
-        losses = [record["valid_loss"] for record in records if "valid_loss" in record] or [None]
+        validations = [record for record in records if "valid_loss" in record] or [{}]
+        before, after = validations[0], validations[-1]
         seconds = sum(update["seconds"] for update in updates)
         return {
             "model": str(self._folder.model),
             "steps": self._steps,
             "loss": updates[-1]["loss"] if updates else None,
-            "valid_loss_before": losses[0],
-            "valid_loss": losses[-1],
+            **{f"{name}_before": score for name, score in before.items() if name != "step"},
+            **{name: score for name, score in after.items() if name != "step"},
             "tokens_per_second": sum(update["tokens"] for update in updates) / (seconds or 1),
         }
 

@@ -1,15 +1,21 @@
 """A run opened after training, and comparing what it made with what it started from."""
 
+import dataclasses
 import datetime
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
+from onnxtrain.tasks.classify import task as classify
+from onnxtrain.tasks.classify.encoder import Encoder
+from onnxtrain.tasks.corpus import Corpus, Item, Selection
+from onnxtrain.tasks.detect import detect
 from onnxtrain.tasks.hub import locate
+from onnxtrain.tasks.language import task as language
 from onnxtrain.tasks.language.causal_lm import CausalLM
-from onnxtrain.tasks.language.corpus import Corpus, Selection, mean_loss
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.generate import Generator
 from onnxtrain.tasks.model_folder import ModelFolder
@@ -17,6 +23,8 @@ from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.training import checkpoints
 from onnxtrain.training.run_folder import RunFolder
+
+Found = TypeVar("Found")
 
 
 class TrainedRun:
@@ -30,6 +38,11 @@ class TrainedRun:
 
     @functools.cached_property
     def base(self) -> Decoder:
+        if self.settings.task != "causal-lm":
+            raise OnnxTrainError(
+                f"{self.folder.path} trained a classifier, and this is for language models. "
+                f"Deploy {self.folder.model}."
+            )
         path = self._base or self._description["base"]
         if self._base is None and not Path(path).exists():
             raise OnnxTrainError(
@@ -45,10 +58,10 @@ class TrainedRun:
         return decoder
 
     @property
-    def tuned(self) -> Decoder:
+    def tuned(self) -> ModelFolder:
         if not self.folder.model.exists():
             raise OnnxTrainError(f"{self.folder.path} has not finished. Continue it with --resume.")
-        return Decoder(ModelFolder.at(self.folder.model))
+        return ModelFolder.at(self.folder.model)
 
     def restore(self, parameters: dict[str, Array]) -> None:
         checkpoint = checkpoints.latest(self.folder.checkpoints, self._observer.notify)
@@ -60,9 +73,12 @@ class TrainedRun:
             self._observer.notify(f"The run is unfinished, so this uses step {checkpoint.step}.")
         checkpoint.restore(parameters)
 
-    def validation(self, data: Path | None, vocabulary: int) -> Selection | None:
+    def language_rows(self, data: Path | None, vocabulary: int) -> Selection[Row] | None:
+        corpus = language.corpus_for(self.settings, self.base, vocabulary, self.date, self._observer)
+        return self.validation(corpus, data)
+
+    def validation(self, corpus: Corpus[Item], data: Path | None) -> Selection[Item] | None:
         """The rows of `data`, or else the run's own validation rows if they are still there."""
-        corpus = Corpus(self.settings, self.base, vocabulary, self.date, self._observer)
         if data is not None:
             return corpus.read(data)
         source = self.settings.valid or self.settings.data
@@ -72,27 +88,51 @@ class TrainedRun:
         return rows
 
 
-def evaluate(
-    target: str, data: Path | None, base: str | None, subfolder: str | None, observer: Observer
-) -> dict[str, Any]:
-    """The loss of a run's base and tuned models, or of one model."""
-    if RunFolder(Path(target)).exists:
-        run = TrainedRun(Path(target), base, observer)
-        models = {"base": CausalLM(run.base), "tuned": CausalLM(run.tuned)}
-        rows = run.validation(data, models["base"].vocabulary)
-    else:
-        decoder = Decoder(locate(target, subfolder, observer.notify))
-        models = {"model": CausalLM(decoder)}
-        settings, today = Settings(model=target, data=str(data)), datetime.date.today()
-        corpus = Corpus(settings, decoder, models["model"].vocabulary, today, observer)
-        rows = corpus.read(data) if data else None
-    if rows is None:
-        raise OnnxTrainError(f"{target} has no validation rows at hand. Pass --data FILE.")
-    losses = {
-        f"{name}_loss".removeprefix("model_"): mean_loss(model, rows, f"Scoring {name}", observer)
+def _evaluate_run(run: TrainedRun, data: Path | None, observer: Observer) -> dict[str, Any]:
+    """A language model's loss beside its base's, or a classifier's loss and accuracy."""
+    if run.settings.task == "classify":
+        encoder = Encoder(run.tuned)
+        corpus = classify.shipped_corpus(encoder, run.settings, observer)
+        examples = _at_hand(run.validation(corpus, data), run.folder.path)
+        return {"rows": len(examples), **classify.score_shipped(encoder, examples, observer)}
+    models = {"base": CausalLM(run.base), "tuned": CausalLM(Decoder(run.tuned))}
+    rows = _at_hand(run.language_rows(data, models["base"].vocabulary), run.folder.path)
+    return {"rows": len(rows)} | {
+        f"{name}_loss": language.mean_loss(model, rows, f"Scoring {name}", observer)
         for name, model in models.items()
     }
-    return {"rows": len(rows), **losses}
+
+
+def _evaluate_model(settings: Settings, observer: Observer) -> dict[str, Any]:
+    """The scores of `settings.model` on all of `settings.data`."""
+    folder, data = locate(settings.model, settings.subfolder, observer.notify), Path(settings.data)
+    if detect(folder) == "classify":
+        encoder = Encoder(folder)
+        examples = classify.shipped_corpus(encoder, settings, observer).read(data)
+        return {"rows": len(examples), **classify.score_shipped(encoder, examples, observer)}
+    decoder, today = Decoder(folder), datetime.date.today()
+    model, settings = CausalLM(decoder), language.with_defaults(settings, decoder)
+    rows = language.corpus_for(settings, decoder, model.vocabulary, today, observer).read(data)
+    return {"rows": len(rows), "loss": language.mean_loss(model, rows, "Scoring", observer)}
+
+
+def evaluate(
+    target: str, data: Path | None, base: str | None, observer: Observer, **options: Any
+) -> dict[str, Any]:
+    """`options` are the settings that say how to find the model and read the data."""
+    if not RunFolder(Path(target)).exists:
+        data = _at_hand(data, target)
+        return _evaluate_model(Settings(model=target, data=str(data), **options), observer)
+    run = TrainedRun(Path(target), base, observer)
+    given = {name: value for name, value in options.items() if value}
+    run.settings = dataclasses.replace(run.settings, **given)
+    return _evaluate_run(run, data, observer)
+
+
+def _at_hand(rows: Found | None, target: object) -> Found:
+    if rows is None:
+        raise OnnxTrainError(f"{target} has no validation rows at hand. Pass --data FILE.")
+    return rows
 
 
 def generators(
@@ -102,4 +142,4 @@ def generators(
     if not RunFolder(Path(target)).exists:
         return {"model": Generator(Decoder(locate(target, subfolder, observer.notify)))}
     run = TrainedRun(Path(target), base, observer)
-    return {"base": Generator(run.base), "tuned": Generator(run.tuned)}
+    return {"base": Generator(run.base), "tuned": Generator(Decoder(run.tuned))}

@@ -1,0 +1,75 @@
+"""Tokenized rows, kept in a temporary file so that memory does not grow with the data."""
+
+import array
+import hashlib
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from onnxtrain.data.records import BadRowError, read_rows
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph.storage import Array
+
+Parsed = TypeVar("Parsed")
+
+
+class Store:
+    """Reads and checks a whole file. `notices` counts every row that was cut or left out."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = array.array("q", [0])
+        self._digest = hashlib.sha256()
+        self._outcomes: dict[str, array.array[int]] = {}
+        self.notices: list[str] = []
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def _parsed(
+        self, columns: Collection[str], parse: Callable[[dict[str, Any]], Parsed], skip_bad: bool
+    ) -> Iterator[tuple[int, Parsed]]:
+        """Each good row with its line number, for the caller to `_add` or to `_count`."""
+        for row in read_rows(self._path, columns, self.notices.append):
+            try:
+                yield row.number, parse(row.fields())
+            except BadRowError as error:
+                if not skip_bad:
+                    raise OnnxTrainError(
+                        f"{self._path}, line {row.number}: {error}, or pass --skip-bad-rows."
+                    ) from None
+                self._count(row.number, "skipped as bad")
+        self.notices += [
+            f"{self._path}: {len(lines)} row{'s' * (len(lines) > 1)} {what} "
+            f"(line {listing(map(str, lines), 3)})."
+            for what, lines in sorted(self._outcomes.items(), reverse=True)
+        ]
+        if not len(self):
+            remedies = self.notices or ["Add some."]
+            raise OnnxTrainError("\n".join([f"{self._path} has no rows to learn from.", *remedies]))
+
+    def _count(self, line: int, outcome: str) -> None:
+        self._outcomes.setdefault(outcome, array.array("q")).append(line)
+
+    def _count_truncated(self, line: int, length: int) -> None:
+        self._count(line, f"truncated to {length} tokens; raise --max-length to keep more")
+
+    def _add(self, numbers: Array) -> None:
+        stored = numbers.astype("<u4").tobytes()
+        self._digest.update(len(stored).to_bytes(8) + stored)
+        self._offsets.append(self._offsets[-1] + self._file.write(stored))
+
+    def _read(self, index: int) -> Array:
+        start, end = self._offsets[index], self._offsets[index + 1]
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(end - start), "<u4").astype(np.int64)

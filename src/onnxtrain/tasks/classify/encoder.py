@@ -1,0 +1,105 @@
+"""A text encoder's interface: what its inputs mean, and what it ships with."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import tokenizers
+
+from onnxtrain.data.tokenizer import load_backend
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.files import write_json
+from onnxtrain.graph import storage
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.tasks.model_folder import ModelFolder, fingerprint
+
+IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
+_SLICE_TOKENS = 2048
+_SLICE_COST = 160
+"""What one more slice costs, in tokens: mostly its own copy of every weight's gradient."""
+
+
+class Encoder:
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+        self._model = storage.load(folder.graph)
+        self._inputs = {name_of(v): v for v in self._model.graph.inputs if not v.is_initializer()}
+        if IDS not in self._inputs or set(self._inputs) - {IDS, MASK, TYPES}:
+            raise OnnxTrainError(
+                f"{folder.graph} takes {listing(self._inputs)}, and a text encoder takes {IDS}, "
+                f"{MASK} and {TYPES}. Train it from Python, with onnxtrain.Module."
+            )
+        self.config = folder.config("config.json")
+        self._rows, self._length = (
+            size if isinstance(size, int) and size > 0 else None
+            for size in self._inputs[IDS].shape or (None, None)
+        )
+        limits = [
+            self._length,
+            self.config.get("max_position_embeddings"),
+            folder.config("tokenizer_config.json").get("model_max_length"),
+        ]
+        self.longest: float = min(filter(None, limits), default=math.inf)
+
+    def model(self) -> ir.Model:
+        """A private copy of the graph."""
+        model = self._model.clone()
+        model.meta["origin"] = self.folder.graph
+        return model
+
+    def tokenizer(self, max_length: int) -> tokenizers.Tokenizer:
+        backend = load_backend(self.folder.tokenizer)
+        backend.enable_truncation(max_length)
+        return backend
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint([self.folder.graph, *self._model.meta["weight_files"]])
+
+    def slices(self, rows: Sequence[Array]) -> Iterator[tuple[list[int], dict[str, Array]]]:
+        """Inputs for rows of like length, with those rows' places. Filler rows may follow them."""
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+        ends = self._cheapest_ends([len(rows[index]) for index in order])
+        for start, end in itertools.pairwise([0, *ends]):
+            places = order[start:end]
+            filler = places[:1] * ((self._rows or len(places)) - len(places))
+            yield places, self._feeds([rows[index] for index in places + filler])
+
+    def write(self, model: ir.Model, classes: Sequence[str], target: Path) -> None:
+        self.folder.copy_companions(target)
+        storage.save(model, target / "model.onnx")
+        config = {key: value for key, value in self.config.items() if key != "architectures"}
+        config["id2label"] = dict(enumerate(classes))
+        config["label2id"] = {label: index for index, label in enumerate(classes)}
+        write_json(target / "config.json", config)
+
+    def _cheapest_ends(self, lengths: Sequence[int]) -> list[int]:
+        """Where to cut sorted rows, weighing padding against the cost of a slice."""
+        best: list[tuple[int, list[int]]] = [(0, [])]
+        for end, longest in enumerate(lengths, 1):
+            width = self._length or longest
+            most = self._rows or max(1, _SLICE_TOKENS // width)
+            # Without a mask, padding would change a row's result.
+            starts = [
+                start
+                for start in range(max(0, end - most), end)
+                if MASK in self._inputs or self._length or lengths[start] == longest
+            ]
+            cost, start = min((best[s][0] + (end - s) * width + _SLICE_COST, s) for s in starts)
+            best.append((cost, [*best[start][1], end]))
+        return best[-1][1]
+
+    def _feeds(self, rows: Sequence[Array]) -> dict[str, Array]:
+        lengths = np.array([len(row) for row in rows])
+        mask = np.arange(self._length or lengths.max()) < lengths[:, None]
+        ids = np.full(mask.shape, self.config.get("pad_token_id") or 0)
+        ids[mask] = np.concatenate(rows)
+        feeds = {IDS: ids, MASK: mask, TYPES: np.zeros_like(ids)}
+        return {
+            name: feeds[name].astype((value.dtype or ir.DataType.INT64).numpy())
+            for name, value in self._inputs.items()
+        }

@@ -1,0 +1,186 @@
+"""Fine-tuning an encoder to classify texts."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.data.labelled import Example, Labelled
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph import editing
+from onnxtrain.graph.normalise import lift_constants
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.network import Network
+from onnxtrain.runtime.session import Session
+from onnxtrain.tasks.classify.encoder import Encoder
+from onnxtrain.tasks.classify.head import LOGITS, add_head, classes_of_head
+from onnxtrain.tasks.corpus import Corpus, Selection
+from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.settings import Settings
+from onnxtrain.transforms.linears import linears_of
+from onnxtrain.transforms.lora import LoRA
+from onnxtrain.transforms.weights import weights_of
+
+_DEFAULT_MAX_LENGTH = 512
+_RATE, _LORA_RATE, _NEW_HEAD_RATE = 1e-4, 1e-3, 3e-3
+_SCORED_TOGETHER = 128
+
+
+class ClassifyTask:
+    def __init__(self, encoder: Encoder, settings: Settings, observer: Observer) -> None:
+        self._encoder, self._observer = encoder, observer
+        model = encoder.model()
+        lift_constants(model)
+        packed = any(weight.packed for weight in weights_of(model.graph))
+        settings = with_defaults(settings, encoder).or_else(train="lora" if packed else "all")
+        usual_rate = _LORA_RATE if settings.lora else _RATE
+        self.settings = settings = settings.or_else(lr=usual_rate)
+        self._classes: list[str] | None = None
+        self.corpus = Corpus(settings, self._read, observer)
+        head = self._choose_classes(model)
+        lora = _beside(head, settings.lora, model.graph)
+        self._network = Network(model, [*settings.trainable, *head], lora, seed=settings.seed)
+        self.tuning, self.buffers = self._network.tuning, self._network.buffers
+        self.parameters, self.gradients = self._network.parameters, self._network.gradients
+        self.lr_scales = dict.fromkeys(head, _NEW_HEAD_RATE / usual_rate)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._encoder.fingerprint
+
+    def first_row(self) -> dict[str, Any]:
+        row = self.corpus.train[0]
+        text = self._encoder.tokenizer(1).decode(row.ids.tolist(), skip_special_tokens=False)
+        pieces = [{"text": f"{text} ", "supervised": False}, {"text": row.label, "supervised": True}]
+        return {"ids": row.ids.tolist(), "label": row.label, "pieces": pieces}
+
+    def accumulate(self, rows: Sequence[Example], step: int) -> float:
+        assert self._classes is not None
+        self._network.reseed(step)
+        labels, total = _numbers(rows, self._classes), 0.0
+        for places, feeds in self._encoder.slices([row.ids for row in rows]):
+            outputs, saved = self._network.forward(feeds, training=True)
+            logits, smoothing = outputs[LOGITS], self.settings.label_smoothing
+            log_p = _log_softmax(logits[: len(places)])
+            wanted = np.full_like(log_p, smoothing / len(self._classes))
+            wanted[np.arange(len(places)), labels[places]] += 1 - smoothing
+            total -= float((wanted * log_p).sum())
+            gradient = np.zeros_like(logits)
+            gradient[: len(places)] = (np.exp(log_p) - wanted) / len(rows)
+            saved.backward({LOGITS: gradient}, self.parameters, self.gradients)
+        return total / len(rows)
+
+    def validate(self, rows: Selection[Example]) -> dict[str, float]:
+        assert self._classes is not None
+        return score(self._encoder, self._network.predict, self._classes, rows, self._observer)
+
+    def write(self, target: Path) -> None:
+        assert self._classes is not None
+        self._encoder.write(self._network.deployed(), self._classes, target)
+
+    def _read(self, path: Path) -> Labelled:
+        return read_labelled(self._encoder, self.settings, self._classes, path)
+
+    def _choose_classes(self, model: ir.Model) -> list[str]:
+        """Keep the model's own head if it has the data's labels. Returns a new head's weights."""
+        dataset = self.corpus.train.dataset
+        assert isinstance(dataset, Labelled)
+        found, own = dataset.labels, classes_of(self._encoder)
+        size = classes_of_head(model.graph)
+        numbered = [str(index) for index in range(size or 0)]
+        for classes in (own, numbered if len(found) == size else []):
+            if len(classes) == size and set(found) <= set(classes):
+                self._classes = classes
+                editing.set_outputs(model.graph, [v for v in model.graph.outputs if v.name == LOGITS])
+                return []
+        if len(found) < 2 or (len(found) > 20 and len(found) > 0.9 * len(dataset)):
+            raise OnnxTrainError(
+                f"{self.settings.data} has {len(found)} different labels in {len(dataset)} rows, "
+                "which leaves nothing to learn. Check --label-column."
+            )
+        numeric = all(label.removeprefix("-").isdecimal() for label in found)
+        self._classes = sorted(found, key=int) if numeric else sorted(found)
+        what = "Replacing the model's head by one" if size else "Adding a head"
+        self._observer.notify(f"{what} for {len(found)} classes.")
+        return add_head(model, len(found), self.settings.seed)
+
+
+def with_defaults(settings: Settings, encoder: Encoder) -> Settings:
+    length = int(min(_DEFAULT_MAX_LENGTH, encoder.longest))
+    settings = settings.or_else(task="classify", batch_size=32, max_length=length)
+    settings.require_length_within(encoder.longest)
+    return settings
+
+
+def classes_of(encoder: Encoder) -> list[str]:
+    names = encoder.config.get("id2label") or {}
+    return [str(names[key]) for key in sorted(names, key=int)]
+
+
+def read_labelled(
+    encoder: Encoder, settings: Settings, classes: Sequence[str] | None, path: Path
+) -> Labelled:
+    assert settings.max_length is not None
+    return Labelled(
+        path,
+        encoder.tokenizer(settings.max_length),
+        text_column=settings.text_column,
+        label_column=settings.label_column,
+        classes=None if classes is None else set(classes),
+        skip_bad_rows=settings.skip_bad_rows,
+    )
+
+
+def shipped_corpus(encoder: Encoder, settings: Settings, observer: Observer) -> Corpus[Example]:
+    """Rows for a model that already is a classifier."""
+    classes = classes_of(encoder)
+    if not classes or len(classes) != classes_of_head(encoder.model().graph):
+        raise OnnxTrainError(
+            f"{encoder.folder.graph} has no head whose classes config.json names in id2label. "
+            "Fine-tune it first."
+        )
+    settings = with_defaults(settings, encoder)
+    return Corpus(settings, functools.partial(read_labelled, encoder, settings, classes), observer)
+
+
+def score_shipped(encoder: Encoder, rows: Selection[Example], observer: Observer) -> dict[str, float]:
+    """On the stock runtime, as the model would be deployed."""
+    return score(encoder, Session(encoder.folder.graph).run, classes_of(encoder), rows, observer)
+
+
+def score(
+    encoder: Encoder,
+    predict: Callable[[Mapping[str, Array]], Mapping[str, Array]],
+    classes: Sequence[str],
+    rows: Selection[Example],
+    observer: Observer,
+) -> dict[str, float]:
+    loss, right = 0.0, 0
+    for group in rows.groups(_SCORED_TOGETHER, "Scoring", observer):
+        labels = _numbers(group, classes)
+        for places, feeds in encoder.slices([row.ids for row in group]):
+            log_p = _log_softmax(predict(feeds)[LOGITS][: len(places)])
+            loss -= float(log_p[np.arange(len(places)), labels[places]].sum())
+            right += int((log_p.argmax(-1) == labels[places]).sum())
+    return {"loss": loss / len(rows), "accuracy": right / len(rows)}
+
+
+def _beside(head: Sequence[str], lora: LoRA | None, graph: ir.Graph) -> LoRA | None:
+    """A new head is trained whole, so it gets no adapter."""
+    if lora is None or lora.targets is not None:
+        return lora
+    layers = [each.name for each in linears_of(graph) if name_of(each.weight) not in head]
+    return LoRA(rank=lora.rank, alpha=lora.alpha, targets=layers)
+
+
+def _numbers(rows: Sequence[Example], classes: Sequence[str]) -> Array:
+    numbers = {label: index for index, label in enumerate(classes)}
+    return np.array([numbers[row.label] for row in rows])
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))

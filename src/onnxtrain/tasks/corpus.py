@@ -1,0 +1,90 @@
+"""The rows that a run trains and validates on."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from onnxtrain.data.batches import hold_out
+from onnxtrain.graph.storage import Array
+from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.settings import Settings
+
+Item = TypeVar("Item", covariant=True)
+
+
+class Rows(Protocol[Item]):
+    notices: list[str]
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Item: ...
+
+
+@dataclass(frozen=True)
+class Selection(Generic[Item]):
+    dataset: Rows[Item]
+    indices: Array
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Item:
+        return self.dataset[int(self.indices[position])]
+
+    @property
+    def fingerprint(self) -> str:
+        chosen = self.indices.astype("<i8").tobytes()
+        return hashlib.sha256(self.dataset.fingerprint.encode() + chosen).hexdigest()
+
+    def groups(self, size: int, activity: str, observer: Observer) -> Iterator[list[Item]]:
+        """All the rows, a few at a time, with progress shown."""
+        observer.begin(activity, len(self))
+        for start in range(0, len(self), size):
+            group = [self[index] for index in range(start, min(start + size, len(self)))]
+            yield group
+            observer.advance(len(group))
+
+
+class Corpus(Generic[Item]):
+    """Reads a run's files on first use."""
+
+    def __init__(
+        self, settings: Settings, read: Callable[[Path], Rows[Item]], observer: Observer
+    ) -> None:
+        self._settings, self._read, self._observer = settings, read, observer
+
+    @property
+    def train(self) -> Selection[Item]:
+        return self._split[0]
+
+    @functools.cached_property
+    def valid(self) -> Selection[Item] | None:
+        if self._settings.valid == "none":
+            return None
+        if self._settings.valid is not None:
+            return self.read(Path(self._settings.valid))
+        if not self._split[1]:
+            self._observer.notify("There are too few rows to hold any out. Pass --valid to validate.")
+        return self._split[1] or None
+
+    def read(self, path: Path) -> Selection[Item]:
+        dataset = self._read(path)
+        for notice in dataset.notices:
+            self._observer.notify(notice)
+        return Selection(dataset, np.arange(len(dataset)))
+
+    @functools.cached_property
+    def _split(self) -> tuple[Selection[Item], Selection[Item]]:
+        whole = self.read(Path(self._settings.data))
+        kept, held = whole.indices, whole.indices[:0]
+        if self._settings.valid is None:
+            kept, held = hold_out(len(whole), self._settings.seed)
+        return Selection(whole.dataset, kept), Selection(whole.dataset, held)
