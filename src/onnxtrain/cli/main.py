@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import runpy
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,10 @@ from typer import Argument, Option
 import onnxtrain
 from onnxtrain.cli import reports
 from onnxtrain.cli.display import Display, plain
+from onnxtrain.cli.options import AsJson, Base, LabelColumn, Model, Scored, SkipBadRows, Subfolder, Target, TextColumn
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.tasks import trained
+from onnxtrain.tasks import gradient_check, inspection, trained
+from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.language import exports
 from onnxtrain.tasks.settings import Settings, TaskName
@@ -24,26 +27,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Target = Annotated[
-    str,
-    Argument(metavar="RUN|MODEL", help="A run, to compare its base and tuned models; or a model."),
-]
-Subfolder = Annotated[str | None, Option(metavar="PATH", help="The model's place inside MODEL.")]
-Base = Annotated[
-    str | None,
-    Option(metavar="MODEL", help="The model that the run started from, if it has moved."),
-]
-Scored = Annotated[
-    Path | None, Option(metavar="FILE", help="Rows to score. Default: the run's validation rows.")
-]
-TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
-SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
-]
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"onnxtrain {onnxtrain.__version__}")
@@ -55,13 +38,19 @@ def _root(
     version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    rules: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="A Python file that registers your own rules."),
+    ] = None,
 ) -> None:
     """Train ONNX models as they were shipped."""
+    if rules:
+        runpy.run_path(str(rules))
 
 
 @app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl --output run")
 def finetune(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder, an .onnx file or a Hub name.")],
+    model: Model,
     data: Annotated[
         str, Option(metavar="FILE", help="JSONL, CSV or TSV: chats, prompts, texts, or texts with labels.")
     ],
@@ -112,12 +101,7 @@ def finetune(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show what would be trained, and write nothing.")
     ] = False,
-    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
-SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
-]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a folder that deploys to RUN/model."""
     settings = Settings(
@@ -160,14 +144,12 @@ def evaluate(
     data: Scored = None,
     base: Base = None,
     subfolder: Subfolder = None,
-    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
-SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
-]
-AsJson = False,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    skip_bad_rows: SkipBadRows = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Report the loss for each supervised token."""
+    """Report the loss for each supervised token, or a classifier's accuracy."""
     with Display() as display:
         result = trained.evaluate(target, data, base, display, subfolder=subfolder, text_column=text_column, label_column=label_column, skip_bad_rows=skip_bad_rows)
     reports.show(result, as_json=as_json)
@@ -181,12 +163,7 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     base: Base = None,
     subfolder: Subfolder = None,
-    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
-SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
-]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Answer prompts, taking the likeliest token each time."""
     with Display() as display:
@@ -212,17 +189,46 @@ def export(
     ] = None,
     data: Scored = None,
     base: Base = None,
-    as_json: TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
-SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
-]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a run's result in another form."""
     with Display() as display:
         result = exports.export(trained.TrainedRun(run, base, display), form, output, data, display)
     reports.show(result, as_json=as_json)
+
+
+@app.command(epilog="Example: onnxtrain inspect model.onnx")
+def inspect(model: Model, subfolder: Subfolder = None, as_json: AsJson = False) -> None:
+    """List a model's weights, what can be trained, and every operator in the way."""
+    with Display() as display:
+        result = inspection.inspect(locate(model, subfolder, display.notify))
+    if as_json:
+        reports.show(result, as_json=True)
+    else:
+        reports.show_inspection(result)
+
+
+@app.command(epilog="Example: onnxtrain check model.onnx --inputs batch.npz")
+def check(
+    model: Model,
+    subfolder: Subfolder = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="FILE", help="An .npz of inputs by name. Default: random ones.")
+    ] = None,
+    weights: Annotated[int, Option(min=1, help="How many weights to check, spread evenly.")] = 16,
+    seed: Annotated[int, Option(min=0, help="Seeds the inputs and the directions.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Check a model's gradients against differences of its forward pass."""
+    with Display() as display:
+        folder = locate(model, subfolder, display.notify)
+        result = gradient_check.check(folder.graph, inputs, weights, seed, display)
+    if as_json:
+        reports.show(result, as_json=True)
+    else:
+        reports.show_check(result)
+    if not result["passed"]:
+        raise typer.Exit(1)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from onnxtrain.cli.display import console, plain
+from onnxtrain.errors import listing
 
 _LABELS = {
     "valid_loss_before": "validation loss before",
@@ -35,12 +36,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     weights = plan["trainable"]
     total = sum(map(math.prod, weights.values()))
     out.print(f"\nTrainable: {total:,} parameters in {len(weights)} tensors", style="bold")
-    layers: dict[tuple[str, str], list[int]] = {}
-    for name, shape in weights.items():
-        number = re.search(r"(?<=\.)\d+(?=\.)", name)
-        general = name if number is None else f"{name[: number.start()]}{{}}{name[number.end() :]}"
-        layers.setdefault((general, str(shape)), []).extend([int(number[0])] if number else [])
-    _table({name.replace("{}", _span(n)): shape for (name, shape), n in layers.items()}, "  ")
+    _table(_by_layer({name: str(shape) for name, shape in weights.items()}), "  ")
     row = plan["first_row"]
     heading = f"\nFirst row: {len(row['ids'])} tokens, with what is supervised in [[ ]]"
     out.print(heading, style="bold")
@@ -63,9 +59,51 @@ def show_answers(answers: list[dict[str, str]]) -> None:
             )
 
 
+def show_inspection(found: Mapping[str, Any]) -> None:
+    out = console()
+    opsets = ", ".join(f"{domain} {version}" for domain, version in found["opsets"].items())
+    out.print(plain(f"{found['model']} ({opsets})"))
+    for side in ("inputs", "outputs"):
+        out.print(f"\n{side.title()}", style="bold")
+        _table(_by_layer(found[side]), "  ")
+    weights = found["weights"]
+    size = sum(weight["bytes"] for weight in weights) / 1e6
+    trainable = sum(weight["trainable"] for weight in weights)
+    out.print(f"\nWeights: {len(weights)} ({size:,.1f} MB), {trainable} trainable", style="bold")
+
+    def uses(weight: Mapping[str, Any]) -> str:
+        own = "train as float" if weight["stored_as"] == "packed" else "train"
+        ways = f"{own}, LoRA" if weight["lora"] else own if weight["trainable"] else "blocked"
+        return f"{weight['shape']!s:18}  {weight['stored_as']:8}  {ways}"
+
+    _table(_by_layer({weight["name"]: uses(weight) for weight in weights}), "  ")
+    out.print(f"\nBlockers: {len(found['blockers']) or 'none'}", style="bold")
+    for each in found["blockers"]:
+        out.print(plain(f"  {each['operator']} {each['reason']}: {listing(each['nodes'], 3)}"))
+
+
+def show_check(result: Mapping[str, Any]) -> None:
+    rows = {"forward pass, against the stock runtime": f"{result['forward_error']:.1e}"}
+    _table(rows | {each["name"]: f"{each['error']:.1e}  {each['verdict']}" for each in result["gradients"]})
+    console().print(result["conclusion"], style="bold")
+
+
+def _by_layer(rows: Mapping[str, str]) -> dict[str, str]:
+    """One row for those that differ only in their layer's number."""
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    for name, detail in rows.items():
+        number = re.search(r"(?<=\.)\d+(?=\.)", name)
+        parts = (name[: number.start()], name[number.end() :]) if number else (name, "")
+        groups.setdefault((*parts, detail), []).extend([int(number[0])] if number else [])
+    return {
+        f"{before}{_span(numbers) if numbers else ''}{after}": detail
+        for (before, after, detail), numbers in groups.items()
+    }
+
+
 def _table(rows: Mapping[str, Any], indent: str = "") -> None:
     rows = {name: value for name, value in rows.items() if value is not None}
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     for name, value in rows.items():
         shown = f"{value:.5g}" if isinstance(value, float) else str(value)
         console().print(plain(f"{indent}{name:{width}}  {shown}"))

@@ -61,9 +61,7 @@ class Labelled(Store):
         for label in codes:
             spellings.setdefault(label.casefold(), []).append(label)
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
-            self.notices.append(
-                f"{path}: labels that differ only in case are separate classes: {listing(alike, 3)}."
-            )
+            self.notices.append(f"{path}: these count as separate labels: {listing(alike, 3)}.")
 
     def __getitem__(self, index: int) -> Example:
         numbers = self._read(index)
@@ -104,6 +102,8 @@ class Labelled(Store):
         self, names: Sequence[str], asked: str | None, usual: Sequence[str], taken: str | None
     ) -> str | None:
         if asked and asked not in names:
-            raise OnnxTrainError(f'{self._path} has no column "{asked}". {suggestion(asked, names)}')
+            raise OnnxTrainError(
+                f'{self._path} has no column "{asked}". {suggestion(asked, names)}'
+            )
         found = [name for name in usual if name in names and name != taken]
         return asked or (found[0] if len(found) == 1 or usual[0] in found else None)

@@ -37,7 +37,9 @@ class Line:
                 "Put one whole JSON object on each line"
             ) from None
         except (RecursionError, ValueError):
-            raise BadRowError("the row has too deep a nesting or too long a number. Fix it") from None
+            raise BadRowError(
+                "the row has too deep a nesting or too long a number. Fix it"
+            ) from None
         if not isinstance(record, dict):
             raise BadRowError("the row is not a JSON object. Put one {...} on each line")
         return tidy_keys(record)
@@ -134,7 +136,9 @@ def _header(path: Path, head: list[str], columns: Collection[str]) -> tuple[int,
         )
     number, _, names = named[0]
     if twice := {name for name in names if name in columns and names.count(name) > 1}:
-        raise OnnxTrainError(f"{path}, line {number}: two columns are called {listing(twice)}. Rename one.")
+        raise OnnxTrainError(
+            f"{path}, line {number}: two columns are called {listing(twice)}. Rename one."
+        )
     return named[0]
 
 

@@ -72,7 +72,9 @@ class Corpus(Generic[Item]):
         if self._settings.valid is not None:
             return self.read(Path(self._settings.valid))
         if not self._split[1]:
-            self._observer.notify("There are too few rows to hold any out. Pass --valid to validate.")
+            self._observer.notify(
+                "There are too few rows to hold any out. Pass --valid to validate."
+            )
         return self._split[1] or None
 
     def read(self, path: Path) -> Selection[Item]:

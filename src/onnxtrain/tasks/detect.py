@@ -12,7 +12,9 @@ def detect(folder: ModelFolder) -> TaskName:
     if any(str(value.name).startswith("past") for value in graph.inputs):
         return "causal-lm"
     # A masked language model also has logits for each token, but it can see the answers.
-    masked = any("Masked" in name for name in folder.config("config.json").get("architectures") or ())
+    masked = any(
+        "Masked" in name for name in folder.config("config.json").get("architectures") or ()
+    )
     logits = [value.shape for value in graph.outputs if value.name == "logits"]
     per_token = bool(logits) and (logits[0] is None or len(logits[0]) == 3)
     return "causal-lm" if per_token and not masked else "classify"

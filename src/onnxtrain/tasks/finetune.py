@@ -15,9 +15,9 @@ from onnxtrain.tasks.detect import detect
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.task import LanguageTask
-from onnxtrain.tasks.task import Task
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
+from onnxtrain.tasks.task import Task
 from onnxtrain.training import checkpoints
 from onnxtrain.training.loop import Loop
 from onnxtrain.training.optimizers import AdamW

@@ -74,7 +74,9 @@ class TrainedRun:
         checkpoint.restore(parameters)
 
     def language_rows(self, data: Path | None, vocabulary: int) -> Selection[Row] | None:
-        corpus = language.corpus_for(self.settings, self.base, vocabulary, self.date, self._observer)
+        corpus = language.corpus_for(
+            self.settings, self.base, vocabulary, self.date, self._observer
+        )
         return self.validation(corpus, data)
 
     def validation(self, corpus: Corpus[Item], data: Path | None) -> Selection[Item] | None:

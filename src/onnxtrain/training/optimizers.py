@@ -99,7 +99,9 @@ class AdamW(_Optimizer):
     ) -> None:
         if not all(0 <= beta < 1 for beta in betas):
             raise OnnxTrainError(f"`betas` must be at least 0 and less than 1, not {betas}.")
-        super().__init__(module, lr, lr_scales, ["mean", "square"], eps=eps, weight_decay=weight_decay)
+        super().__init__(
+            module, lr, lr_scales, ["mean", "square"], eps=eps, weight_decay=weight_decay
+        )
         self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
 
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:

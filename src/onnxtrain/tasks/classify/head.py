@@ -20,7 +20,9 @@ _PREFERRED = ("last_hidden_state", "token_embeddings", LOGITS)
 def classes_of_head(graph: ir.Graph) -> int | None:
     """How many classes the model's own head tells apart, if it has one."""
     shapes = [value.shape for value in graph.outputs if value.name == LOGITS and value.shape]
-    return size if shapes and len(shapes[0]) == 2 and isinstance(size := shapes[0][1], int) else None
+    return (
+        size if shapes and len(shapes[0]) == 2 and isinstance(size := shapes[0][1], int) else None
+    )
 
 
 def add_head(model: ir.Model, classes: int, seed: int) -> list[str]:
@@ -86,7 +88,7 @@ def _features(model: ir.Model) -> ir.Value:
     if name != LOGITS:
         return outputs[name]
     last = linears_of(model.graph)[-1:]
-    if not last or (features := last[0].node.inputs[0]) is None:
+    if not last or (features := last[0].x) is None:
         raise OnnxTrainError(
             f"{model.meta['origin']} gives {listing(outputs)}, from a head that cannot be taken "
             "off. Export the encoder without it."

@@ -22,7 +22,7 @@ from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.weights import weights_of
+from onnxtrain.transforms.integers import layer_weights
 
 _DEFAULT_MAX_LENGTH = 512
 _RATE, _LORA_RATE, _NEW_HEAD_RATE = 1e-4, 1e-3, 3e-3
@@ -34,7 +34,7 @@ class ClassifyTask:
         self._encoder, self._observer = encoder, observer
         model = encoder.model()
         lift_constants(model)
-        packed = any(weight.packed for weight in weights_of(model.graph))
+        packed = any(weight.packed for weight in layer_weights(model.graph))
         settings = with_defaults(settings, encoder).or_else(train="lora" if packed else "all")
         usual_rate = _LORA_RATE if settings.lora else _RATE
         self.settings = settings = settings.or_else(lr=usual_rate)
@@ -54,7 +54,10 @@ class ClassifyTask:
     def first_row(self) -> dict[str, Any]:
         row = self.corpus.train[0]
         text = self._encoder.tokenizer(1).decode(row.ids.tolist(), skip_special_tokens=False)
-        pieces = [{"text": f"{text} ", "supervised": False}, {"text": row.label, "supervised": True}]
+        pieces = [
+            {"text": f"{text} ", "supervised": False},
+            {"text": row.label, "supervised": True},
+        ]
         return {"ids": row.ids.tolist(), "label": row.label, "pieces": pieces}
 
     def accumulate(self, rows: Sequence[Example], step: int) -> float:
@@ -94,7 +97,9 @@ class ClassifyTask:
         for classes in (own, numbered if len(found) == size else []):
             if len(classes) == size and set(found) <= set(classes):
                 self._classes = classes
-                editing.set_outputs(model.graph, [v for v in model.graph.outputs if v.name == LOGITS])
+                editing.set_outputs(
+                    model.graph, [v for v in model.graph.outputs if v.name == LOGITS]
+                )
                 return []
         if len(found) < 2 or (len(found) > 20 and len(found) > 0.9 * len(dataset)):
             raise OnnxTrainError(
@@ -146,7 +151,9 @@ def shipped_corpus(encoder: Encoder, settings: Settings, observer: Observer) -> 
     return Corpus(settings, functools.partial(read_labelled, encoder, settings, classes), observer)
 
 
-def score_shipped(encoder: Encoder, rows: Selection[Example], observer: Observer) -> dict[str, float]:
+def score_shipped(
+    encoder: Encoder, rows: Selection[Example], observer: Observer
+) -> dict[str, float]:
     """On the stock runtime, as the model would be deployed."""
     return score(encoder, Session(encoder.folder.graph).run, classes_of(encoder), rows, observer)
 

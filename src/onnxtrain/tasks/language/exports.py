@@ -14,9 +14,9 @@ from onnxtrain.tasks.language import peft
 from onnxtrain.tasks.language.causal_lm import CausalLM
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.task import mean_loss
-from onnxtrain.tasks.trained import TrainedRun
 from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.trained import TrainedRun
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import attach_deployed
 from onnxtrain.transforms.merge import merge

@@ -50,7 +50,10 @@ class LanguageTask:
         row, tokenizer = self.corpus.train[0], self._decoder.tokenizer(self._today)
         runs = np.split(np.arange(len(row.ids)), np.flatnonzero(np.diff(row.supervised)) + 1)
         pieces = [
-            {"text": tokenizer.decode(row.ids[run].tolist()), "supervised": bool(row.supervised[run[0]])}
+            {
+                "text": tokenizer.decode(row.ids[run].tolist()),
+                "supervised": bool(row.supervised[run[0]]),
+            }
             for run in runs
         ]
         return {"ids": row.ids.tolist(), "supervised": row.supervised.tolist(), "pieces": pieces}
@@ -70,7 +73,9 @@ def with_defaults(settings: Settings, decoder: Decoder) -> Settings:
         raise OnnxTrainError("A language model has no use for --label-column. Drop it.")
     limit = decoder.context_length or math.inf
     length = int(min(_DEFAULT_MAX_LENGTH, limit))
-    settings = settings.or_else(task="causal-lm", train="lora", lr=2e-4, batch_size=8, max_length=length)
+    settings = settings.or_else(
+        task="causal-lm", train="lora", lr=2e-4, batch_size=8, max_length=length
+    )
     settings.require_length_within(limit)
     return settings
 

@@ -1,0 +1,139 @@
+"""Checking a model's gradients against differences of its forward pass."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.files import read_json
+from onnxtrain.graph import storage
+from onnxtrain.graph.normalise import lift_constants
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.network import Network
+from onnxtrain.runtime.session import Session
+from onnxtrain.tasks.model_folder import GENAI_CONFIG
+from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.sample_inputs import random_inputs, read_inputs
+from onnxtrain.transforms import modes
+from onnxtrain.transforms.integers import layer_weights
+from onnxtrain.transforms.linears import linears_of
+from onnxtrain.transforms.lora import LoRA
+
+TOLERANCE = 1e-2
+"""Of the gradient's norm. Float32 differences through a deep model are not much finer."""
+
+_STEPS = 4.0 ** -np.arange(1, 7)
+"""Relative to the weight's norm. Large ones meet curvature and kinks, and small ones rounding."""
+
+
+def check(
+    path: Path, inputs: Path | None, count: int, seed: int, observer: Observer
+) -> dict[str, Any]:
+    random = np.random.default_rng(seed)
+    network, feeds = _network(path, inputs, random)
+    try:
+        stock = Session(path).run(feeds)
+        outputs, saved = network.forward(feeds, training=False)
+    except OnnxTrainError as error:
+        hint = "" if inputs else "\nThe inputs were made up. Pass real ones with --inputs FILE.npz."
+        raise OnnxTrainError(f"{error}{hint}") from error
+    floats = [name for name, y in outputs.items() if isinstance(y, np.ndarray) and y.dtype.kind == "f"]
+    floats = [name for name in floats if not name.startswith("present")] or floats
+    forward_error = max(_distance(outputs[name], stock[name]) for name in floats)
+    # A zero B would hide a wrong gradient for A.
+    for adapter in network.tuning.adapters.values():
+        network.parameters[adapter.b] += random.normal(0, 0.02, network.parameters[adapter.b].shape)
+    if network.tuning.adapters:
+        _, saved = network.forward(feeds, training=False)
+    dys = {name: random.normal(size=outputs[name].shape) for name in floats}
+    gradients = network.gradients | saved.backward(dys, network.parameters, network.gradients)
+
+    def objective() -> float:
+        results = network.predict(feeds)
+        return float(sum(np.vdot(results[name].astype(np.float64), dy) for name, dy in dys.items()))
+
+    names = list(gradients)
+    chosen = dict.fromkeys(names[i] for i in np.linspace(0, len(names) - 1, count).round().astype(int))
+    # Some true gradients are zero, such as a key's bias. Those are judged beside the others.
+    floor = 1e-3 * float(np.median([np.linalg.norm(gradient) for gradient in gradients.values()]))
+    observer.begin("Checking", len(chosen))
+    results = []
+    for name in chosen:
+        array = (feeds | network.parameters)[name]
+        error, verdict = _judge(objective, array, gradients[name], floor, random)
+        results.append({"name": network.tuning.weights.get(name, name), "error": error, "verdict": verdict})
+        observer.advance(1)
+    verdicts = [result["verdict"] for result in results]
+    right, wrong = verdicts.count("right"), verdicts.count("WRONG")
+    conclusion = f"{right} right, {wrong} wrong, {len(verdicts) - right - wrong} that differences cannot judge."
+    return {
+        "forward_error": forward_error,
+        "gradients": results,
+        "conclusion": conclusion,
+        "passed": right > 0 and not wrong,
+    }
+
+
+def _network(
+    path: Path, inputs: Path | None, random: np.random.Generator
+) -> tuple[Network, dict[str, Array]]:
+    """Float weights are checked as they are, packed ones through LoRA, and else the inputs."""
+    model = storage.load(path)
+    graph = model.graph
+    lift_constants(model)
+    modes.for_inference(graph)
+    declared = [value for value in graph.inputs if not value.is_initializer()]
+    genai = path.with_name(GENAI_CONFIG)
+    head_size = read_json(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
+    feeds = read_inputs(inputs) if inputs else random_inputs(declared, head_size, random)
+    weights = layer_weights(graph)
+    packed = {weight.value for weight in weights if weight.packed}
+    layers = [linear.name for linear in linears_of(graph) if linear.weight in packed]
+    adapted = any(".lora_A" in weight.name for weight in weights)
+    lora = LoRA(rank=2, alpha=2, targets=layers) if layers and not adapted else None
+    floats = [name_of(weight.value) for weight in weights if not weight.packed]
+    upstream = [] if floats or lora else [name for name, a in feeds.items() if a.dtype.kind == "f"]
+    if not (floats or lora or upstream):
+        raise OnnxTrainError(f"{path} has no float weight or input, so there is no gradient to check.")
+    return Network(model, floats, lora, input_gradients=upstream), feeds
+
+
+def _judge(
+    objective: Callable[[], float],
+    array: Array,
+    gradient: Array,
+    floor: float,
+    random: np.random.Generator,
+) -> tuple[float, str]:
+    """Compare slopes along the gradient, which shows a wrong scale, and along a random direction."""
+    size = max(float(np.linalg.norm(gradient)), floor, 1e-30)
+    reach = float(np.linalg.norm(array)) / np.sqrt(array.size) or 1.0
+    errors, doubts = [], []
+    for direction in ([gradient] if gradient.any() else []) + [random.normal(size=array.shape)]:
+        direction = direction / np.linalg.norm(direction)
+        slopes = np.array([_slope(objective, array, direction, step) for step in 4 * reach * _STEPS])
+        # The step at which three estimates in a row agree best is the one to trust.
+        spreads = np.ptp(np.lib.stride_tricks.sliding_window_view(slopes, 3), axis=1)
+        best = int(np.argmin(np.nan_to_num(spreads, nan=np.inf)))
+        errors.append(abs(slopes[best + 1] - np.vdot(gradient, direction)) / size)
+        doubts.append(spreads[best] / size)
+    if all(error < TOLERANCE for error in errors):
+        return float(max(errors)), "right"
+    sure = any(error > TOLERANCE + 3 * doubt and doubt < TOLERANCE for error, doubt in zip(errors, doubts, strict=True))
+    return float(max(errors)), "WRONG" if sure or not np.isfinite(size) else "cannot be judged"
+
+
+def _slope(objective: Callable[[], float], array: Array, direction: Array, step: float) -> float:
+    original, values = array.copy(), []
+    for sign in (1, -1):
+        array[...] = original + sign * step * direction
+        values.append(objective())
+    array[...] = original
+    return (values[0] - values[1]) / (2 * step)
+
+
+def _distance(ours: Array, theirs: Array) -> float:
+    difference = np.linalg.norm(ours.astype(np.float64) - theirs)
+    return float(difference / (np.linalg.norm(theirs.astype(np.float64)) or 1))
