@@ -11,11 +11,21 @@ from typer import Argument, Option
 import onnxtrain
 from onnxtrain.cli import reports
 from onnxtrain.cli.display import Display, plain
-from onnxtrain.cli.options import AsJson, Base, LabelColumn, Model, Scored, SkipBadRows, Subfolder, Target, TextColumn
+from onnxtrain.cli.options import (
+    AsJson,
+    Base,
+    LabelColumn,
+    Model,
+    Scored,
+    SkipBadRows,
+    Subfolder,
+    Target,
+    TextColumn,
+)
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.tasks import gradient_check, inspection, trained
-from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.finetune import Finetune
+from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language import exports
 from onnxtrain.tasks.settings import Settings, TaskName
 from onnxtrain.training.schedules import Kind
@@ -26,6 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -52,7 +63,10 @@ def _root(
 def finetune(
     model: Model,
     data: Annotated[
-        str, Option(metavar="FILE", help="JSONL, CSV or TSV: chats, prompts, texts, or texts with labels.")
+        str,
+        Option(
+            metavar="FILE", help="JSONL, CSV or TSV: chats, prompts, texts, or texts with labels."
+        ),
     ],
     output: Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")],
     subfolder: Subfolder = None,
@@ -70,7 +84,11 @@ def finetune(
         int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")
     ] = None,
     train: Annotated[
-        str | None, Option(metavar="lora|last:N|all|PATTERN", help="Commas join several. Default: lora, or all of a float encoder.")
+        str | None,
+        Option(
+            metavar="lora|last:N|all|PATTERN",
+            help="Commas join several. Default: lora, or all of a float encoder.",
+        ),
     ] = None,
     lora_targets: Annotated[
         str | None,
@@ -88,7 +106,9 @@ def finetune(
     label_smoothing: Annotated[
         float, Option(help="The share of each target spread over all tokens.")
     ] = Settings.label_smoothing,
-    batch_size: Annotated[int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")
+    ] = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
     seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,
     save_every: Annotated[
@@ -151,7 +171,16 @@ def evaluate(
 ) -> None:
     """Report the loss for each supervised token, or a classifier's accuracy."""
     with Display() as display:
-        result = trained.evaluate(target, data, base, display, subfolder=subfolder, text_column=text_column, label_column=label_column, skip_bad_rows=skip_bad_rows)
+        result = trained.evaluate(
+            target,
+            data,
+            base,
+            display,
+            subfolder=subfolder,
+            text_column=text_column,
+            label_column=label_column,
+            skip_bad_rows=skip_bad_rows,
+        )
     reports.show(result, as_json=as_json)
 
 

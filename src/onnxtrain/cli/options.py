@@ -24,5 +24,3 @@ SkipBadRows = Annotated[
     bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-

@@ -84,7 +84,10 @@ def show_inspection(found: Mapping[str, Any]) -> None:
 
 def show_check(result: Mapping[str, Any]) -> None:
     rows = {"forward pass, against the stock runtime": f"{result['forward_error']:.1e}"}
-    _table(rows | {each["name"]: f"{each['error']:.1e}  {each['verdict']}" for each in result["gradients"]})
+    _table(
+        rows
+        | {each["name"]: f"{each['error']:.1e}  {each['verdict']}" for each in result["gradients"]}
+    )
     console().print(result["conclusion"], style="bold")
 
 

@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
+import onnx_ir as ir
+from onnxtrain.autodiff.rules.integers import FAKE_QUANTIZE, dynamic_quantize_matmul
+from onnxtrain.graph.walk import MICROSOFT, operator_of
+from onnxtrain.transforms.prepare import prepare
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import read_json
-from onnxtrain.graph import storage
+from onnxtrain.graph import editing, storage
 from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.network import Network
@@ -21,8 +25,10 @@ from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
 
-TOLERANCE = 1e-2
-"""Of the gradient's norm. Float32 differences through a deep model are not much finer."""
+TOLERANCE = 5e-4
+"""Of the gradient's norm, beyond what the differences disagree among themselves."""
+
+_MOST_DOUBT = 2e-2
 
 _STEPS = 4.0 ** -np.arange(1, 7)
 """Relative to the weight's norm. Large ones meet curvature and kinks, and small ones rounding."""
@@ -32,14 +38,16 @@ def check(
     path: Path, inputs: Path | None, count: int, seed: int, observer: Observer
 ) -> dict[str, Any]:
     random = np.random.default_rng(seed)
-    network, feeds = _network(path, inputs, random)
+    network, feeds = _network(path, inputs, random, observer)
     try:
         stock = Session(path).run(feeds)
         outputs, saved = network.forward(feeds, training=False)
-    except OnnxTrainError as error:
+    except OnnxTrainError as cause:
         hint = "" if inputs else "\nThe inputs were made up. Pass real ones with --inputs FILE.npz."
-        raise OnnxTrainError(f"{error}{hint}") from error
-    floats = [name for name, y in outputs.items() if isinstance(y, np.ndarray) and y.dtype.kind == "f"]
+        raise OnnxTrainError(f"{cause}{hint}") from cause
+    floats = [
+        name for name, y in outputs.items() if isinstance(y, np.ndarray) and y.dtype.kind == "f"
+    ]
     floats = [name for name in floats if not name.startswith("present")] or floats
     forward_error = max(_distance(outputs[name], stock[name]) for name in floats)
     # A zero B would hide a wrong gradient for A.
@@ -55,7 +63,9 @@ def check(
         return float(sum(np.vdot(results[name].astype(np.float64), dy) for name, dy in dys.items()))
 
     names = list(gradients)
-    chosen = dict.fromkeys(names[i] for i in np.linspace(0, len(names) - 1, count).round().astype(int))
+    chosen = dict.fromkeys(
+        names[i] for i in np.linspace(0, len(names) - 1, count).round().astype(int)
+    )
     # Some true gradients are zero, such as a key's bias. Those are judged beside the others.
     floor = 1e-3 * float(np.median([np.linalg.norm(gradient) for gradient in gradients.values()]))
     observer.begin("Checking", len(chosen))
@@ -63,21 +73,23 @@ def check(
     for name in chosen:
         array = (feeds | network.parameters)[name]
         error, verdict = _judge(objective, array, gradients[name], floor, random)
-        results.append({"name": network.tuning.weights.get(name, name), "error": error, "verdict": verdict})
+        results.append(
+            {"name": network.tuning.weights.get(name, name), "error": error, "verdict": verdict}
+        )
         observer.advance(1)
     verdicts = [result["verdict"] for result in results]
     right, wrong = verdicts.count("right"), verdicts.count("WRONG")
-    conclusion = f"{right} right, {wrong} wrong, {len(verdicts) - right - wrong} that differences cannot judge."
+    unsure = len(verdicts) - right - wrong
     return {
         "forward_error": forward_error,
         "gradients": results,
-        "conclusion": conclusion,
+        "conclusion": f"{right} right, {wrong} wrong, {unsure} that differences cannot judge.",
         "passed": right > 0 and not wrong,
     }
 
 
 def _network(
-    path: Path, inputs: Path | None, random: np.random.Generator
+    path: Path, inputs: Path | None, random: np.random.Generator, observer: Observer
 ) -> tuple[Network, dict[str, Array]]:
     """Float weights are checked as they are, packed ones through LoRA, and else the inputs."""
     model = storage.load(path)
@@ -88,6 +100,9 @@ def _network(
     genai = path.with_name(GENAI_CONFIG)
     head_size = read_json(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
     feeds = read_inputs(inputs) if inputs else random_inputs(declared, head_size, random)
+    if (smooth := _without_rounding(model)) is not None:
+        observer.notify("The model rounds its activations, so it is checked without that rounding.")
+        model, graph = smooth, smooth.graph
     weights = layer_weights(graph)
     packed = {weight.value for weight in weights if weight.packed}
     layers = [linear.name for linear in linears_of(graph) if linear.weight in packed]
@@ -96,8 +111,23 @@ def _network(
     floats = [name_of(weight.value) for weight in weights if not weight.packed]
     upstream = [] if floats or lora else [name for name, a in feeds.items() if a.dtype.kind == "f"]
     if not (floats or lora or upstream):
-        raise OnnxTrainError(f"{path} has no float weight or input, so there is no gradient to check.")
+        raise OnnxTrainError(
+            f"{path} has no float weight or input, so there is no gradient to check."
+        )
     return Network(model, floats, lora, input_gradients=upstream), feeds
+
+
+def _without_rounding(model: ir.Model) -> ir.Model | None:
+    """The function whose gradient a straight-through gradient is, if the model has need of one."""
+    prepared = prepare(model)
+    smooth: dict[str, editing.Rewrite] = {
+        FAKE_QUANTIZE: lambda node: [node.input(0)],
+        f"{MICROSOFT}.DynamicQuantizeMatMul": dynamic_quantize_matmul,
+    }
+    rounding = [node for node in prepared.graph if operator_of(node) in smooth]
+    for node in rounding:
+        editing.rewrite(node, smooth[operator_of(node)], editing.opset_of(prepared))
+    return prepared if rounding else None
 
 
 def _judge(
@@ -107,22 +137,24 @@ def _judge(
     floor: float,
     random: np.random.Generator,
 ) -> tuple[float, str]:
-    """Compare slopes along the gradient, which shows a wrong scale, and along a random direction."""
+    """Compare slopes along the gradient, which shows a wrong scale, and at random."""
     size = max(float(np.linalg.norm(gradient)), floor, 1e-30)
     reach = float(np.linalg.norm(array)) / np.sqrt(array.size) or 1.0
     errors, doubts = [], []
     for direction in ([gradient] if gradient.any() else []) + [random.normal(size=array.shape)]:
         direction = direction / np.linalg.norm(direction)
-        slopes = np.array([_slope(objective, array, direction, step) for step in 4 * reach * _STEPS])
+        slopes = np.array(
+            [_slope(objective, array, direction, step) for step in 4 * reach * _STEPS]
+        )
         # The step at which three estimates in a row agree best is the one to trust.
         spreads = np.ptp(np.lib.stride_tricks.sliding_window_view(slopes, 3), axis=1)
         best = int(np.argmin(np.nan_to_num(spreads, nan=np.inf)))
         errors.append(abs(slopes[best + 1] - np.vdot(gradient, direction)) / size)
         doubts.append(spreads[best] / size)
-    if all(error < TOLERANCE for error in errors):
-        return float(max(errors)), "right"
-    sure = any(error > TOLERANCE + 3 * doubt and doubt < TOLERANCE for error, doubt in zip(errors, doubts, strict=True))
-    return float(max(errors)), "WRONG" if sure or not np.isfinite(size) else "cannot be judged"
+    judged = [pair for pair in zip(errors, doubts, strict=True) if pair[1] < _MOST_DOUBT]
+    if not np.isfinite(size) or any(error > TOLERANCE + 4 * doubt for error, doubt in judged):
+        return float(max(errors)), "WRONG"
+    return float(max(errors)), "right" if len(judged) == len(errors) else "cannot be judged"
 
 
 def _slope(objective: Callable[[], float], array: Array, direction: Array, step: float) -> float:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.driver import Blocker, backpropagate, is_float
 from onnxtrain.graph import storage
+from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import is_unknown_to_runtime
 from onnxtrain.graph.normalise import lift_constants
@@ -13,12 +14,11 @@ from onnxtrain.graph.storage import name_of, tensor_of
 from onnxtrain.graph.walk import free_values, label_of, made_by, nodes_for, operator_of
 from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.transforms import modes
-from onnxtrain.graph.editing import opset_of
 from onnxtrain.transforms.integers import layer_weights
-from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.tuning import Tuning
 from onnxtrain.transforms.linears import linears_of
+from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.prepare import prepare
+from onnxtrain.transforms.tuning import Tuning
 from onnxtrain.transforms.weights import Weight
 
 
@@ -33,7 +33,9 @@ def inspect(folder: ModelFolder) -> dict[str, Any]:
     blockers, stopped = _trace(model.clone(), [linear.name for linear in linears.values()])
     groups: dict[tuple[str, str], list[str]] = {}
     for blocker in blockers:
-        groups.setdefault((operator_of(blocker.node), blocker.reason), []).append(label_of(blocker.node))
+        groups.setdefault((operator_of(blocker.node), blocker.reason), []).append(
+            label_of(blocker.node)
+        )
 
     def describe(weight: Weight) -> dict[str, Any]:
         tensor, linear = tensor_of(weight.value), linears.get(weight.value)

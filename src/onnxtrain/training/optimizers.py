@@ -151,12 +151,17 @@ def clip_grad_norm(module: Trainable, max_norm: float) -> float:
     """Scale all gradients so that their joint norm is at most `max_norm`. Returns the old norm."""
     if not max_norm > 0:
         raise OnnxTrainError(f"`max_norm` must be positive, not {max_norm}.")
-    chunks = (chunk for gradient in module.gradients.values() for (chunk,) in _chunks(gradient))
-    norm = math.sqrt(math.fsum(np.square(chunk, dtype=np.float64).sum() for chunk in chunks))
+    norm = math.sqrt(math.fsum(map(_sum_of_squares, module.gradients.values())))
     if max_norm < norm < math.inf:
         for gradient in module.gradients.values():
             gradient *= max_norm / (norm + 1e-6)
     return norm
+
+
+def _sum_of_squares(array: Array) -> float:
+    total = math.fsum(np.einsum("i,i", chunk, chunk) for (chunk,) in _chunks(array))
+    # Large but finite values overflow in their own precision.
+    return total if total < math.inf else float(np.square(array, dtype=np.float64).sum())
 
 
 def _chunks(*arrays: Array) -> Iterator[list[Array]]:

@@ -20,9 +20,9 @@ from onnxtrain.tasks.classify.head import LOGITS, add_head, classes_of_head
 from onnxtrain.tasks.corpus import Corpus, Selection
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
+from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.integers import layer_weights
 
 _DEFAULT_MAX_LENGTH = 512
 _RATE, _LORA_RATE, _NEW_HEAD_RATE = 1e-4, 1e-3, 3e-3

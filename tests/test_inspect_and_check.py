@@ -1,0 +1,74 @@
+"""The inspect and check commands."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+import graphs
+from graphs import MICROSOFT, node
+from onnxtrain.autodiff.registry import RULES
+from rule_cases.case import normal
+
+RULE = """
+import onnxtrain
+
+@onnxtrain.register_gradient("com.microsoft.Inverse")
+def inverse(node, dy):
+    flipped = node.outputs[0].op("Transpose")
+    return [{} * (flipped @ dy @ flipped)]
+"""
+
+
+@pytest.fixture
+def inverting(tmp_path, monkeypatch):
+    monkeypatch.setitem(RULES, f"{MICROSOFT}.Inverse", None)  # Undoes what a test registers.
+    nodes = [
+        node("MatMul", "x,onnx::MatMul_7", "a", name="/first/MatMul"),
+        node(f"{MICROSOFT}.Inverse", "a", "b", name="invert"),
+        node("MatMul", "b,onnx::MatMul_8", name="/second/MatMul"),
+    ]
+    x, first, second = (normal(3, 3) + 4 * np.eye(3, dtype=np.float32) for _ in range(3))
+    weights = {"onnx::MatMul_7": first, "onnx::MatMul_8": second}
+    onnx.save(graphs.model(nodes, {"x": x}, weights=weights, shapes="static"), tmp_path / "model.onnx")
+    np.savez(tmp_path / "inputs.npz", x=x)
+    return tmp_path / "model.onnx"
+
+
+def test_inspect_names_weights_and_what_blocks_them(inverting, cli):
+    found = json.loads(cli("inspect", inverting, "--json").out)
+    trainable = {weight["name"]: weight["trainable"] for weight in found["weights"]}
+    assert trainable == {"first.weight": False, "second.weight": True}
+    assert 'com.microsoft.Inverse has no gradient rule: node "invert"' in cli("inspect", inverting).out
+
+
+def test_inspect_shows_packed_layers_once_for_all_blocks(built, cli):
+    lines = [" ".join(line.split()) for line in cli("inspect", built()).out.splitlines()]
+    assert "model.layers.{0,1}.mlp.up_proj.weight [96, 64] packed train as float, LoRA" in lines
+    assert lines[-1] == "Blockers: none"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(-1, "right"), (-1.002, "WRONG"), (0, "WRONG")])
+def test_check_judges_a_users_rule(factor, verdict, inverting, cli, tmp_path):
+    (tmp_path / "rules.py").write_text(RULE.format(factor))
+    arguments = ["check", inverting, "--inputs", tmp_path / "inputs.npz", "--json"]
+    result = cli("--rules", tmp_path / "rules.py", *arguments, fails=verdict != "right")
+    assert [each["verdict"] for each in json.loads(result.out)["gradients"]] == [verdict, "right"]
+
+
+@pytest.mark.parametrize("form", ["int4 decoder", "int8", "no weights"])
+def test_check_makes_up_inputs(form, built, cli, tmp_path):
+    path, x = tmp_path / "model.onnx", normal(2, 5)
+    if form == "int4 decoder":
+        path = built("gemma2")
+    elif form == "int8":
+        nodes = [node("Add", "x,b", "h"), node("MatMul", "h,w", "g"), node("Tanh", "g")]
+        weights = {"b": normal(5), "w": normal(5, 4) / 2}
+        quantize_dynamic(graphs.model(nodes, {"x": x}, weights=weights, shapes="static"), path)
+    else:
+        onnx.save(graphs.model([node("Softmax", "x")], {"x": x}), path)
+    result = json.loads(cli("check", path, "--json").out)
+    assert {each["verdict"] for each in result["gradients"]} == {"right"}
+    assert result["forward_error"] < 0.1
