@@ -69,4 +69,4 @@ def read_log(run):
 
 
 def stored_bytes(folder):
-    return {each.name: each.raw_data for each in onnx.load(folder / "model.onnx").graph.initializer}
+    return {each.name: onnx.numpy_helper.to_array(each).tobytes() for each in onnx.load(folder / "model.onnx").graph.initializer}

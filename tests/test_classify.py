@@ -3,16 +3,16 @@
 import json
 import shutil
 
+import graphs
 import numpy as np
 import pytest
 import torch
 import transformers
-from onnxruntime.quantization import quantize_dynamic
-
-import graphs
 from language import read_log, stored_bytes
-from onnxtrain.tasks.classify import encoder as encoding
+from onnxruntime.quantization import quantize_dynamic
 from tiny_models import VOCABULARY, make_tokenizer
+
+from onnxtrain.tasks.classify import encoder as encoding
 
 COLOURS = ["blue", "green", "red"]
 TEXTS = [(" ".join([*["what is"] * (i % 5), COLOURS[i % 3]]), COLOURS[i % 3]) for i in range(24)]
@@ -33,7 +33,9 @@ def export(folder, kind=transformers.BertModel, inputs=3, fixed=None, **options)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "max_position_embeddings": 40}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
-    config = transformers.BertConfig(vocab_size=VOCABULARY, attn_implementation="eager", **sizes, **options)
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY, attn_implementation="eager", **sizes, **options
+    )
     model = kind(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
@@ -47,7 +49,9 @@ def export(folder, kind=transformers.BertModel, inputs=3, fixed=None, **options)
         folder / "model.onnx",
         input_names=INPUTS[:inputs],
         output_names=["last_hidden_state" if kind is transformers.BertModel else "logits"],
-        dynamic_axes=None if fixed else {name: {0: "batch", 1: "length"} for name in INPUTS[:inputs]},
+        dynamic_axes=None
+        if fixed
+        else {name: {0: "batch", 1: "length"} for name in INPUTS[:inputs]},
         dynamo=False,
     )
     return model
@@ -90,7 +94,9 @@ def test_the_first_update_matches_pytorch(slice_cost, bert, classify, tmp_path, 
     monkeypatch.setattr(encoding, "_SLICE_COST", slice_cost)
     folder, model = bert
     classify(folder, "--steps", 1, "--lr", 0, "--label-smoothing", 0.1)
-    head = torch.frombuffer(bytearray(stored_bytes(tmp_path / "run/model")["classifier.weight"]), dtype=torch.float32)
+    head = torch.frombuffer(
+        bytearray(stored_bytes(tmp_path / "run/model")["classifier.weight"]), dtype=torch.float32
+    )
     weight, bias = head.reshape(3, 16).requires_grad_(), torch.zeros(3, requires_grad=True)
     batch = make_tokenizer(None)([text for text, _ in TEXTS], padding=True, return_tensors="pt")
     mask = batch["attention_mask"][..., None]
@@ -100,7 +106,9 @@ def test_the_first_update_matches_pytorch(slice_cost, bert, classify, tmp_path, 
     gradients = torch.autograd.grad(loss, [weight, bias, *model.parameters()], allow_unused=True)
     norm = torch.cat([each.ravel() for each in gradients if each is not None]).norm()
     before, update, _ = read_log(tmp_path / "run")
-    assert (update["loss"], update["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    assert (update["loss"], update["grad_norm"]) == pytest.approx(
+        (loss.item(), norm.item()), rel=1e-4
+    )
     assert before["valid_accuracy"] == pytest.approx((logits.argmax(1) == labels).float().mean())
 
 
@@ -155,4 +163,7 @@ def test_notices_and_refusals(bert, classify, cli, tmp_path):
     assert "at most 40 tokens" in classify(bert[0], "--max-length", 41, fails=True).err
     classify(bert[0], "--steps", 1)
     for command in (("generate", "--prompt", "red"), ("export", "--format", "peft")):
-        assert "trained a classifier" in cli(command[0], tmp_path / "run", *command[1:], fails=True).err
+        assert (
+            "trained a classifier"
+            in cli(command[0], tmp_path / "run", *command[1:], fails=True).err
+        )

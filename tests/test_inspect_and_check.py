@@ -2,15 +2,15 @@
 
 import json
 
+import graphs
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import quantize_dynamic
-
-import graphs
 from graphs import MICROSOFT, node
-from onnxtrain.autodiff.registry import RULES
+from onnxruntime.quantization import quantize_dynamic
 from rule_cases.case import normal
+
+from onnxtrain.autodiff.registry import RULES
 
 RULE = """
 import onnxtrain
@@ -32,7 +32,9 @@ def inverting(tmp_path, monkeypatch):
     ]
     x, first, second = (normal(3, 3) + 4 * np.eye(3, dtype=np.float32) for _ in range(3))
     weights = {"onnx::MatMul_7": first, "onnx::MatMul_8": second}
-    onnx.save(graphs.model(nodes, {"x": x}, weights=weights, shapes="static"), tmp_path / "model.onnx")
+    onnx.save(
+        graphs.model(nodes, {"x": x}, weights=weights, shapes="static"), tmp_path / "model.onnx"
+    )
     np.savez(tmp_path / "inputs.npz", x=x)
     return tmp_path / "model.onnx"
 
@@ -41,7 +43,9 @@ def test_inspect_names_weights_and_what_blocks_them(inverting, cli):
     found = json.loads(cli("inspect", inverting, "--json").out)
     trainable = {weight["name"]: weight["trainable"] for weight in found["weights"]}
     assert trainable == {"first.weight": False, "second.weight": True}
-    assert 'com.microsoft.Inverse has no gradient rule: node "invert"' in cli("inspect", inverting).out
+    assert (
+        'com.microsoft.Inverse has no gradient rule: node "invert"' in cli("inspect", inverting).out
+    )
 
 
 def test_inspect_shows_packed_layers_once_for_all_blocks(built, cli):

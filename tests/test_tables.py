@@ -5,10 +5,10 @@ import io
 import json
 
 import pytest
+from tiny_models import make_tokenizer
 
 from onnxtrain import OnnxTrainError
 from onnxtrain.data.labelled import Labelled
-from tiny_models import make_tokenizer
 
 ROWS = [("café, red; green", "a"), ('what is "blue"\nplus red', "b c"), ("red", "7")]
 
@@ -42,7 +42,9 @@ def read(tmp_path):
         "sep=;\n" + table(";"),
         table(header=(" Text ", "LABEL")),
         table(header=("what they wrote", "Category")),
-        table(header=("", "label", "text", ""), rows=[(i, b, a, "") for i, (a, b) in enumerate(ROWS)]),
+        table(
+            header=("", "label", "text", ""), rows=[(i, b, a, "") for i, (a, b) in enumerate(ROWS)]
+        ),
         table(rows=[ROWS[0], ("text", "label"), *ROWS[1:]]),
     ],
     ids=range(14),

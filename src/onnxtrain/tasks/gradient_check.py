@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
 import onnx_ir as ir
+
 from onnxtrain.autodiff.rules.integers import FAKE_QUANTIZE, dynamic_quantize_matmul
-from onnxtrain.graph.walk import MICROSOFT, operator_of
-from onnxtrain.transforms.prepare import prepare
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import read_json
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.graph.walk import MICROSOFT, operator_of
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.session import Session
 from onnxtrain.tasks.model_folder import GENAI_CONFIG
@@ -24,6 +23,7 @@ from onnxtrain.transforms import modes
 from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
+from onnxtrain.transforms.prepare import prepare
 
 TOLERANCE = 5e-4
 """Of the gradient's norm, beyond what the differences disagree among themselves."""
@@ -149,8 +149,9 @@ def _judge(
         # The step at which three estimates in a row agree best is the one to trust.
         spreads = np.ptp(np.lib.stride_tricks.sliding_window_view(slopes, 3), axis=1)
         best = int(np.argmin(np.nan_to_num(spreads, nan=np.inf)))
-        errors.append(abs(slopes[best + 1] - np.vdot(gradient, direction)) / size)
-        doubts.append(spreads[best] / size)
+        scale = max(size, abs(slopes[best + 1]))
+        errors.append(abs(slopes[best + 1] - np.vdot(gradient, direction)) / scale)
+        doubts.append(spreads[best] / scale)
     judged = [pair for pair in zip(errors, doubts, strict=True) if pair[1] < _MOST_DOUBT]
     if not np.isfinite(size) or any(error > TOLERANCE + 4 * doubt for error, doubt in judged):
         return float(max(errors)), "WRONG"

@@ -31,6 +31,16 @@ def random_inputs(
     return {name_of(value): _random_input(value, head_size, random) for value in inputs}
 
 
+def empty_cache_length(cache: ir.Value) -> int:
+    """A window-sized cache must have its full size from the start."""
+    windows = [
+        node.attributes["local_window_size"].as_int()
+        for node in cache.consumers()
+        if node.attributes.get_int("sliding_window_cache")
+    ]
+    return max(windows, default=0)
+
+
 def _random_input(value: ir.Value, head_size: int | None, random: np.random.Generator) -> Array:
     name = name_of(value)
     if value.shape is None or value.dtype in (None, ir.DataType.STRING):
@@ -39,8 +49,8 @@ def _random_input(value: ir.Value, head_size: int | None, random: np.random.Gene
     rank, dtype = len(value.shape), value.dtype.numpy()
     guesses = [_ROWS, *[_TOKENS] * rank]
     if rank == 4:
-        is_cache = name.startswith("past")
-        guesses = [_ROWS, 1, 0, head_size or _PIXELS] if is_cache else [_ROWS, 3, _PIXELS, _PIXELS]
+        cache = [_ROWS, 1, empty_cache_length(value), head_size or _PIXELS]
+        guesses = cache if name.startswith("past") else [_ROWS, 3, _PIXELS, _PIXELS]
     shape = [
         size if isinstance(size, int) and size >= 0 else guess
         for size, guess in zip(value.shape, guesses, strict=False)

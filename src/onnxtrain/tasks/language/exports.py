@@ -28,7 +28,7 @@ ADAPTER_FILE = "adapter.onnx_adapter"
 def export(
     run: TrainedRun, form: Format, output: Path | None, data: Path | None, observer: Observer
 ) -> dict[str, Any]:
-    output, settings = output or run.folder.path / form, run.settings
+    output, settings, base = output or run.folder.path / form, run.settings, run.base
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise OnnxTrainError(f"{output} is not empty. Remove it, or choose another --output.")
     if form != "merged" and settings.trainable:
@@ -36,12 +36,12 @@ def export(
             f"{run.folder.path} trained the model's own weights (--train {settings.train}), "
             f"which an adapter cannot hold. Deploy {run.folder.model}."
         )
-    model = CausalLM(run.base, settings.trainable, settings.lora)
+    model = CausalLM(base, settings.trainable, settings.lora)
     run.restore(model.parameters)
     report: dict[str, Any] = {}
     with new_folder(output) as target:
         if form == "adapter":
-            _write_switchable(run.base, model, target)
+            _write_switchable(base, model, target)
         elif form == "peft":
             _write_peft(run, model, target, observer)
         else:
