@@ -69,4 +69,7 @@ def read_log(run):
 
 
 def stored_bytes(folder):
-    return {each.name: onnx.numpy_helper.to_array(each).tobytes() for each in onnx.load(folder / "model.onnx").graph.initializer}
+    return {
+        each.name: onnx.numpy_helper.to_array(each).tobytes()
+        for each in onnx.load(folder / "model.onnx").graph.initializer
+    }
