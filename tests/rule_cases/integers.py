@@ -67,6 +67,12 @@ def fake_quantize(grid, dtype, spread, **attributes):
     )
 
 
+def through_float8(x):
+    steps = x.detach() * 256
+    rounded = steps.clamp(-448, 448).to(torch.float8_e4m3fn).float() / 256
+    return rounded + (x - x.detach()) * (steps.abs() <= 448)
+
+
 CASES = [
     dynamic_product((), np.uint8),
     dynamic_product((5,), np.int8),
@@ -84,4 +90,14 @@ CASES = [
         (3, 4, 3), ml_dtypes.int4, lambda a: a.repeat(2, 2)[..., :5], axis=2, block_size=2
     ),
     Case("onnxtrain.FakeQuantize", [normal(3, 4)], note="dynamic", reference=rounded_by_range),
+    Case(
+        "onnxtrain.FakeQuantize",
+        [
+            normal(3, 4) * 2,
+            Const(np.float32(1 / 256)),
+            Const(np.zeros((), ml_dtypes.float8_e4m3fn)),
+        ],
+        note="float8",
+        reference=through_float8,
+    ),
 ]

@@ -6,6 +6,8 @@ from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import INT64, Node, Tensor
 from onnxtrain.graph.walk import INTERNAL, MICROSOFT
 
+_FLOAT = ir.DataType.FLOAT
+
 FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
 """`QuantizeLinear` and back. With no scale it is `DynamicQuantizeLinear` and back."""
 
@@ -28,40 +30,48 @@ def dynamic_quantize_matmul(node: Node) -> list[Tensor]:
 @formula("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear", keep_kernel=True, settings=[0, 1, 2])
 def dequantize_linear(node: Node) -> list[Tensor]:
     # A gradient goes on into the levels, so that whatever made them can refuse it.
-    levels, (scale, zero) = node.input(0), _grid(node)
-    wide = scaled(levels, scale.cast(ir.DataType.FLOAT), zero)
-    return [wide.reshape_like(levels).cast(node.output.dtype)]
+    levels = node.input(0)
+    return [scaled(levels, *_grid(node)).reshape_like(levels).cast(node.output.dtype)]
 
 
 @formula(FAKE_QUANTIZE, keep_kernel=True)
 def fake_quantize(node: Node) -> list[Tensor]:
     x, *grid = node.inputs
     if not grid:
-        levels, *grid = node.builder.emit("DynamicQuantizeLinear", [x], 3)
+        levels, scale, point = node.builder.emit("DynamicQuantizeLinear", [x], 3)
+        return [levels.op("DequantizeLinear", scale, point)]
+    if (stored := _stored_type(node)).is_integer():
+        # In floats, since the runtime's optimizer breaks on int8 pairs beside a Reshape.
+        levels = _unclipped(node).op("Clip", float(stored.min), float(stored.max))
     else:
         attributes = {name: node.attribute(name) for name in node.source.attributes}
         levels = x.op("QuantizeLinear", *grid, **attributes)
-    layout = {name: node.attribute(name) for name in ("axis", "block_size")}
-    return [levels.op("DequantizeLinear", *grid, **layout).cast(x.dtype)]
+    return [scaled(levels, *_grid(node)).reshape_like(x).cast(x.dtype)]
 
 
 @gradient(FAKE_QUANTIZE, settings=[1, 2])
 def unless_saturated(node: Node, dy: Tensor) -> Gradients:
     if not node.optional(1):
         return dy  # A dynamic range holds every value.
-    scale, zero = _grid(node)
-    point, declared = node.optional(2), node.attribute("output_dtype") or ir.DataType.UINT8
-    stored = point.dtype if point else ir.DataType(declared)
-    wide = ir.DataType.FLOAT
-    levels = node.input(0).cast(wide) / scale.cast(wide)
-    if stored.is_integer():
-        levels = levels.op("Round") + (zero.cast(wide) if zero else 0)
+    levels, stored = _unclipped(node), _stored_type(node)
     inside = (levels >= float(stored.min)) & (levels <= float(stored.max))
     return inside.reshape_like(dy).where(dy, 0)
 
 
+def _stored_type(node: Node) -> ir.DataType:
+    zero = node.optional(2)
+    return zero.dtype if zero else ir.DataType(node.attribute("output_dtype") or ir.DataType.UINT8)
+
+
+def _unclipped(node: Node) -> Tensor:
+    """The levels of the input, before those out of range saturate."""
+    scale, zero = _grid(node)
+    steps = node.input(0).cast(_FLOAT) / scale
+    return steps.op("Round") + (zero or 0) if _stored_type(node).is_integer() else steps
+
+
 def _grid(node: Node) -> tuple[Tensor, Tensor | None]:
-    """The scale and the zero point, laid out to broadcast against the first input."""
+    """The scale and the zero point in float32, laid out to broadcast against the first input."""
     x, zero = node.input(0), node.optional(2)
     axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
 
@@ -70,8 +80,7 @@ def _grid(node: Node) -> tuple[Tensor, Tensor | None]:
             return _along(values, x, axis)
         return values.op("Gather", node.builder.arange(x.size(axis)) // block, axis=axis)
 
-    # Types narrower than a byte have few kernels, so zero points are moved as floats.
-    return spread(node.input(1)), zero and spread(zero.cast(ir.DataType.FLOAT))
+    return spread(node.input(1).cast(_FLOAT)), zero and spread(zero.cast(_FLOAT))
 
 
 def _along(values: Tensor, x: Tensor, axis: int) -> Tensor:
