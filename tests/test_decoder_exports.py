@@ -14,6 +14,7 @@ import reference
 import torch
 import transformers
 from language import genai_logits, make_rows, open_model, randomise, read_log, worst_error
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from tiny_models import VOCABULARY, make_tokenizer
 from torch_exports import export_decoder, perturbed
 
@@ -189,6 +190,21 @@ def test_a_merged_decoder_ships_with_adapters_in_both_branches(exported, tmp_pat
     later = graphs.run(session, decoder.feeds(ids[:, 7:], np.array([8]), 7) | caches)
     logits = np.concatenate([first["logits"], later["logits"]], 1)
     assert graphs.relative_error(logits, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(("family", "form"), [("gpt2", "torchscript"), ("llama", "merged")])
+def test_an_int8_decoder_has_nearly_the_float_gradients(family, form, exported, cli, tmp_path):
+    folder, rows = exported(family, form), make_rows()
+    path = shutil.copytree(folder, tmp_path / "int8") / "model.onnx"
+    options = {"weight_type": QuantType.QInt8, "extra_options": {"EnableSubgraph": True}}
+    quantize_dynamic(folder / "model.onnx", path, per_channel=True, **options)
+    exact, rounded = (randomise(open_model(each, (), LORA)) for each in (folder, path))
+    assert rounded.accumulate(rows) == pytest.approx(exact.accumulate(rows), rel=1e-2)
+    assert worst_error(rounded.gradients, exact.gradients) < 0.1
+    (tuned := tmp_path / "tuned").mkdir()
+    deployed = rounded.tuning.deployed(rounded.parameters)
+    Decoder(ModelFolder.at(path)).write(deployed, tuned, rounded.vocabulary)
+    cli("generate", tuned, "--prompt", "what is red", "--max-tokens", 3)
 
 
 def test_a_decoder_without_a_causal_mask_is_refused(exported, tmp_path):

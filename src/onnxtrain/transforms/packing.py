@@ -24,6 +24,7 @@ _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Identity"),
     *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "QuickGelu"),
 }
+PACKED_PRODUCTS = ("MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul")
 _ALONG_ONE_AXIS = {
     *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization"),
     *("Split", "Concat"),
@@ -62,16 +63,19 @@ def map_tokens(rows: Sequence[Array], *, share: bool) -> TokenMap:
 
 
 def obstacle(
-    nodes: Sequence[ir.Node], tokens: ir.Value, inputs: Collection[ir.Value]
+    nodes: Sequence[ir.Node], tokens: ir.Value, inputs: Collection[ir.Value], *, exact: bool = True
 ) -> str | None:
-    """Why the nodes cannot run on a flat list of `tokens`, or None if that is proved safe."""
+    """Why the nodes cannot run on a flat list of `tokens`, or None if that is proved safe.
+
+    Dynamic quantization rounds to a grid that all tokens set, which is safe unless `exact`.
+    """
     changing, carrying = per_call(nodes, inputs), {tokens}
     batch = (dims_of(tokens) or ())[:2]
     for node in nodes:
         if carrying.isdisjoint(reads(node)) or node.op_type == "Shape":
             continue
         others = changing.intersection(reads(node)) - carrying
-        if not (
+        if (exact and node.op_type == "DynamicQuantizeMatMul") or not (
             _is_causal(node, changing) or (not others and _is_tokenwise(node, changing, batch))
         ):
             return f"{node.op_type} ({label_of(node)}) may look across tokens"
@@ -148,7 +152,7 @@ def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
     rank = len(moving[0])
     if rank < 3 or any(len(dims) != rank or dims[:2] != batch for dims in moving):
         return False
-    if node.op_type in ("MatMul", "MatMulNBits", "Reshape") and node.inputs[1] in changing:
+    if node.op_type in ("MatMul", "Reshape", *PACKED_PRODUCTS) and node.inputs[1] in changing:
         return False
     if node.op_type == "MatMul":
         return len(fixed[0] or ()) == 2
@@ -160,7 +164,7 @@ def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
     if node.op_type in _ALONG_ONE_AXIS:
         axis = node.attributes.get_int("axis", 0 if node.op_type == "Split" else -1)
         return alike and axis % rank >= 2
-    return node.op_type == "MatMulNBits" or (alike and node.op_type in _ELEMENTWISE)
+    return node.op_type in PACKED_PRODUCTS or (alike and node.op_type in _ELEMENTWISE)
 
 
 @formula(_SPREAD, _COLLECT, keep_kernel=True)

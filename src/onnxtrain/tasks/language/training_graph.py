@@ -51,7 +51,8 @@ def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> Traini
         # Whatever the reshapes before it hide, the head reads one vector for each token.
         hidden.shape = ir.Shape([*batch, dims[2]])
         annotate(nodes_for([logits], {hidden}), editing.opset_of(model))
-    if hidden is None or packing.obstacle(nodes_for([logits], {hidden}), hidden, [hidden]):
+    head = nodes_for([logits], {hidden})
+    if hidden is None or packing.obstacle(head, hidden, [hidden], exact=False):
         raise OnnxTrainError(
             f"{origin}: {LOGITS} does not come from a linear head that treats each token alike. "
             "Train this model from Python, with onnxtrain.Module."
@@ -141,7 +142,7 @@ def _head_input(nodes: list[ir.Node], logits: ir.Value, inputs: list[ir.Value]) 
     for node in reversed(nodes):
         if frontier.isdisjoint(node.outputs):
             continue
-        multiplied |= node.op_type in ("MatMul", "MatMulNBits", "Gemm")
+        multiplied |= node.op_type in ("MatMul", "Gemm", *packing.PACKED_PRODUCTS)
         frontier = frontier.difference(node.outputs) | changing.intersection(node.inputs)
         if multiplied and len(frontier) == 1:
             return frontier.pop()
