@@ -150,6 +150,7 @@ def linear(weight, bias, node_names=("", "")):
     [
         (("onnx::MatMul_787", "q.bias"), ("MatMul_3", "Add_4"), ("q.weight", "q.bias")),
         (("1604", "a.in_proj_bias"), ("", ""), ("a.in_proj_weight", "a.in_proj_bias")),
+        (("7", "model.fc.bias"), ("/fc/MatMul", "/fc/Add"), ("model.fc.weight", "model.fc.bias")),
         (("val_31", "val_32"), ("/h.0/fc/MatMul", "/h.0/fc/Add"), ("h.0.fc.weight", "h.0.fc.bias")),
         (
             ("net/dense/Tensordot/ReadVariableOp:0", "net/dense/BiasAdd/ReadVariableOp:0"),

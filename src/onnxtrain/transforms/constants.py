@@ -17,6 +17,7 @@ _MOVES = {
 }
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "RNN", "GRU", "LSTM"}
 _STATISTIC = re.compile(r"(?:^|[./]|(?<!log)_)(?:mean|std|var|variance)(?::0)?$")
+_BUFFER = re.compile(r"(?:^|[./_])(?:(?:attn|attention|causal)_mask|inv_freq|(?:cos|sin)_cached)$")
 _LEARNED = re.compile(r"(?:^|[./_])(?:weights?|bias|kernel|gamma|beta)(?::0)?$")
 _LITERAL = re.compile(r"(?:^|/)Constant(?:_\d+)?_output_0$|^\w+cst\d*$")
 _MASKED = -1e4
@@ -45,6 +46,8 @@ def why_constant(value: ir.Value, uses: Sequence[Use]) -> str | None:
         if provenance.folded_parameters(value, sources):
             return None
         return "computed from constants"
+    if _BUFFER.search(name):
+        return "a buffer"
     if all({"Sin", "Cos"} <= _takers(node) for node, _ in uses):
         return "a list of frequencies"
     if roles != {""} or any(_is_bias(*use) for use in uses):

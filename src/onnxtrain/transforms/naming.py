@@ -55,7 +55,8 @@ def _from_place(node: ir.Node, index: int) -> str | None:
         node, index = next(iter(node.outputs[0].uses()))
     scope, role = scope_of(node), provenance.role(node, index)
     bias = _bias_beside(node) if role == "weight" else None
-    if bias is not None and bias.startswith(scope):
+    # A scope lacks the modules that were passed over without a call.
+    if bias is not None and (not scope or f".{scope}." in f".{bias}"):
         return bias.removesuffix("bias") + "weight"
     return f"{scope}.{role}" if scope else None
 

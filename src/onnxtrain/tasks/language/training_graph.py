@@ -51,7 +51,7 @@ def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> Traini
         # Whatever the reshapes before it hide, the head reads one vector for each token.
         hidden.shape = ir.Shape([*batch, dims[2]])
         annotate(nodes_for([logits], {hidden}), editing.opset_of(model))
-    head = nodes_for([logits], {hidden})
+    head = [] if hidden is None else nodes_for([logits], {hidden})
     if hidden is None or packing.obstacle(head, hidden, [hidden], exact=False):
         raise OnnxTrainError(
             f"{origin}: {LOGITS} does not come from a linear head that treats each token alike. "
