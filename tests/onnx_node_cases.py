@@ -121,12 +121,14 @@ def judge(case):
         if outputs[name].shape != y.shape or not graphs.relative_error(outputs[name], y) < 1e-4:
             return "wrong", f"the output {name}"
     dy = np.concatenate([each.ravel() for each in dys.values()])
+    # A slope below this leaves every output as it was, and differences give exactly zero.
+    resolution = np.finfo(np.float32).eps / STEPS[0] * np.linalg.norm(dy)
     for name, pairs in slopes.items():
         for direction, slope in pairs:
             if gradients[name].shape != direction.shape:
                 return "wrong", f"the shape of {name}'s gradient"
             ours, theirs = np.vdot(gradients[name], direction), np.vdot(dy, slope)
-            if not abs(ours - theirs) <= TOLERANCE * np.linalg.norm(slope) + 1e-6:
+            if not abs(ours - theirs) <= (TOLERANCE * np.linalg.norm(slope) or resolution):
                 return "wrong", f"{name}: {ours:.5g} where differences give {theirs:.5g}"
     return "right", ""
 

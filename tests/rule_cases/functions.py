@@ -20,6 +20,16 @@ CASES = [
         opset=23,
         **_RANKED,
     ),
+    Case(
+        "Attention",
+        _QKV,
+        {"is_causal": 1, "qk_matmul_output_mode": 3},
+        "y,,,scores",
+        opset=23,
+        **_RANKED,
+    ),
+    Case("AffineGrid", [normal(2, 2, 3), Const(ints(2, 1, 3, 2))]),
+    Case("AffineGrid", [normal(1, 3, 4), ints(1, 1, 2, 3, 2)], {"align_corners": 1}),
     *(
         Case(name, [normal(2, 3, 2), _LABELS, positive(3)], {"ignore_index": -1, "reduction": how})
         for name in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")

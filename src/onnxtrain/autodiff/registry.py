@@ -71,12 +71,7 @@ def function_body(node: Node) -> list[Tensor | None]:
 @functools.cache
 def _expansions() -> dict[str, Rule]:
     operators = functions.operators_with_bodies() - _NOT_EXPANDED - PIECEWISE_CONSTANT
-    return dict.fromkeys(operators, Rule(formula=function_body)) | {
-        # The kernel is faster than the body, and leaves no scores to be saved.
-        "Attention": Rule(formula=function_body, keep_kernel=True, settings=[3]),
-        "NegativeLogLikelihoodLoss": Rule(formula=function_body, settings=[2]),
-        "SoftmaxCrossEntropyLoss": Rule(formula=function_body, settings=[2]),
-    }
+    return dict.fromkeys(operators, Rule(formula=function_body))
 
 
 def gradient(

@@ -4,18 +4,19 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.graph import editing
+from onnxtrain.graph import editing, old_forms
 from onnxtrain.graph.dims import Dim, fresh_symbol
-from onnxtrain.graph.inference import annotate
-from onnxtrain.graph.storage import name_of, set_contents, tensor_of
+from onnxtrain.graph.inference import annotate, infer
+from onnxtrain.graph.storage import flatten, name_of, set_contents, tensor_of
+from onnxtrain.graph.walk import bodies
 
 OPSET = 21
 """Older graphs are converted to this opset."""
 
 _HIDDEN = "hidden.from.converter"
+_OLD = "awaiting.an.equivalent"
 
 
 def lift_constants(model: ir.Model) -> None:
@@ -46,10 +47,9 @@ def normalise(
     origin = model.meta.get("origin")
     model = model.clone()
     model.opset_imports.setdefault("", OPSET)
-    if model.functions:
-        passes.InlinePass()(model)
-    model.graph.sort()
-    if editing.opset_of(model) < OPSET:
+    flatten(model)
+    source_opset = editing.opset_of(model)
+    if source_opset < OPSET:
         model = _upgraded(model)
     model.meta["origin"] = origin
     editing.allow_fused_operators(model)
@@ -72,7 +72,22 @@ def normalise(
     for node in graph.all_nodes():
         _make_exact(node)
     annotate(graph, editing.opset_of(model))
+    if any(node.domain == _OLD for node in graph.all_nodes()):
+        _replace_old_forms(graph, source_opset)
     return model
+
+
+def _replace_old_forms(graph: ir.Graph, source_opset: int) -> None:
+    for node in list(graph):
+        for body in bodies(node):
+            _replace_old_forms(body, source_opset)
+        if node.domain != _OLD:
+            infer(node, OPSET)
+            continue
+        node.domain = ""
+        build = old_forms.equivalent(node, source_opset)
+        assert build is not None
+        editing.rewrite(node, build, OPSET)
 
 
 def _make_exact(node: ir.Node) -> None:
@@ -97,9 +112,11 @@ def _upgraded(model: ir.Model) -> ir.Model:
             if value not in graph.inputs:
                 graph.inputs.append(value)
     # It also refuses the operators that the runtime adds to the standard domain.
-    model.opset_imports[_HIDDEN] = 1
+    model.opset_imports[_HIDDEN] = model.opset_imports[_OLD] = 1
     for node in graph.all_nodes():
-        if not node.domain and not onnx.defs.has(node.op_type, editing.opset_of(model)):
+        if old_forms.equivalent(node, editing.opset_of(model)):
+            node.domain = _OLD
+        elif not node.domain and not onnx.defs.has(node.op_type, editing.opset_of(model)):
             node.domain = _HIDDEN
     model.ir_version = max(model.ir_version, 4)
     try:
@@ -110,7 +127,7 @@ def _upgraded(model: ir.Model) -> ir.Model:
             f"{error}\nExport it again at a newer opset."
         ) from error
     model = ir.serde.deserialize_model(proto)
-    del model.opset_imports[_HIDDEN]
+    del model.opset_imports[_HIDDEN], model.opset_imports[_OLD]
     for node in model.graph.all_nodes():
         node.domain = "" if node.domain == _HIDDEN else node.domain
     for value in model.graph.inputs:

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
@@ -36,6 +37,7 @@ def load(model: ModelLike) -> ir.Model:
         raise OnnxTrainError(
             f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
         )
+    flatten(loaded)
     weights = _WeightReader(origin)
     for graph in loaded.graphs():
         for value in graph.initializers.values():
@@ -47,6 +49,18 @@ def load(model: ModelLike) -> ir.Model:
     if origin:
         loaded.meta["weight_files"] = sorted(weights.mapped)
     return loaded
+
+
+def flatten(model: ir.Model) -> None:
+    """Inline local functions and put the nodes in running order, so that every use shows."""
+    try:
+        if model.functions:
+            passes.InlinePass()(model)
+        model.graph.sort()
+    except (ValueError, ir.passes.PassError) as error:
+        raise OnnxTrainError(
+            f"{model.meta.get('origin') or 'The model'} is not a valid graph: {error}"
+        ) from error
 
 
 def save(model: ir.Model, path: StrPath, *, external: bool = False) -> None:

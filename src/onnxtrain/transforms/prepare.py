@@ -38,7 +38,11 @@ def _rewrite_all(graph: ir.Graph, opset: int) -> None:
             pending += added[::-1]
             continue
         for body in bodies(node):
+            shapes = [value.shape for value in body.outputs]
             _rewrite_all(body, opset)
+            for value, shape in zip(body.outputs, shapes, strict=True):
+                if value.shape is None:  # Scan needs each result's rank, even if only declared.
+                    value.shape = shape
     editing.prune(graph)
 
 
@@ -52,16 +56,19 @@ def _rewrite(node: ir.Node, opset: int) -> list[ir.Node] | None:
 
 def _forget_guesses(node: ir.Node) -> None:
     """Drop the sizes that ONNX infers without proof."""
-    dims: Sequence[Dim] = dims_of(node.outputs[0]) or ()
+    for index, output in enumerate(node.outputs):
+        dims = dims_of(output) or ()
+        if any(guesses := [_is_guess(node, index, dim) for dim in dims]):
+            pairs = zip(dims, guesses, strict=True)
+            output.shape = ir.Shape([fresh_symbol() if guess else dim for dim, guess in pairs])
+
+
+def _is_guess(node: ir.Node, output: int, dim: Dim) -> bool:
     if node.op_type == "Einsum" and len(node.inputs) > 1:
         # A label gets the size of its first use, though a later operand may broadcast that.
-        guessed = [isinstance(dim, str) or dim == 1 for dim in dims]
-    else:
-        # Attention computes with a symbolic width as if it were zero.
-        guessed = [node.op_type == "Attention" and dim == 0 for dim in dims]
-    if any(guessed):
-        pairs = zip(dims, guessed, strict=True)
-        node.outputs[0].shape = ir.Shape([fresh_symbol() if guess else dim for dim, guess in pairs])
+        return isinstance(dim, str) or dim == 1
+    # Attention's widths and lengths are computed as if each symbol were zero.
+    return node.op_type == "Attention" and not node.domain and (output > 0 or dim == 0)
 
 
 def _inline_formula(node: ir.Node) -> editing.Rewrite | None:
