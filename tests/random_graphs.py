@@ -187,6 +187,37 @@ class RandomGraph:
         result = (torch.mul if taken else torch.add)(self.values[x], self.values[other])
         self._emit("If", [self._setting(taken, bool, fed=True)], result, **branches)
 
+    def _add_scan(self, x):
+        """A running sum along an axis."""
+        whole, axis = self.values[x], self._axis(x)
+        if axis is None or not whole.numel():
+            return
+        start, backwards = self._leaf(whole.select(axis, 0).shape), self.draw(st.booleans())
+        h, part, after, seen = itertools.islice(self._names, 4)
+        declared = [f"{name}:{whole.ndim - 1}" for name in (h, part, after, seen)]
+        nodes = graphs.node("Add", f"{h},{part}", after), graphs.node("Neg", after, seen)
+        sums = (whole.flip(axis) if backwards else whole).cumsum(axis)
+        sums = sums + self.values[start].unsqueeze(axis)
+        self._emit(
+            "Scan",
+            [start, x],
+            sums.select(axis, -1),
+            -sums,
+            body=body(",".join(declared[:2]), ",".join(declared[2:]), *nodes),
+            num_scan_inputs=1,
+            scan_input_axes=[axis],
+            scan_output_axes=[axis],
+            scan_input_directions=[int(backwards)],
+        )
+
+    def _add_sequence(self, x):
+        if (axis := self._axis(x)) is not None and self.values[x].numel():
+            parts = next(self._names)
+            self.nodes.append(graphs.node("SplitToSequence", x, parts, axis=axis, keepdims=0))
+            self._emit("SequenceAt", [parts, self._setting(-1)], self.values[x].select(axis, -1))
+            stacked = self.values[x].movedim(axis, 0)
+            self._emit("ConcatFromSequence", [parts], stacked, axis=0, new_axis=1)
+
     def _add_loop(self, x):
         other, count = self._partner(x, widen=False), self.draw(st.integers(0, 3))
         h, product, after = itertools.islice(self._names, 3)

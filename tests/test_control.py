@@ -8,9 +8,9 @@ import onnx
 import pytest
 import torch
 from graphs import MICROSOFT, node
+from rule_cases import control, recurrent
 from rule_cases.case import normal, reseed
 from rule_cases.control import body
-from rule_cases.recurrent import layer
 
 import onnxtrain
 from onnxtrain.transforms import stages
@@ -179,7 +179,7 @@ def test_recurrent_settings_with_kinks_agree_with_differences(operator, attribut
     """Steps along random directions are short enough that few values cross a kink."""
     reseed(operator)
     given = "blhcp" if operator == "LSTM" else "blh"
-    case = layer(operator, given, direction="bidirectional", **attributes)
+    case = recurrent.layer(operator, given, direction="bidirectional", **attributes)
     session = graphs.session(case.model())
     outputs, pullback = onnxtrain.vjp(case.model(), case.feeds, case.wrt)
     dys = {name: normal(*array.shape) for name, array in outputs.items()}
@@ -193,6 +193,19 @@ def test_recurrent_settings_with_kinks_agree_with_differences(operator, attribut
         slopes = np.array([(objective(name, s) - objective(name, -s)) / 2 for s in shifts])
         errors = slopes - [np.vdot(gradient, shift) for shift in shifts]
         assert np.median(abs(errors)) < 2e-3 * np.median(abs(slopes)), name
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in [*control.CASES, *recurrent.CASES] if case.outputs[:2] == "y,"],
+    ids=lambda case: case.id,
+)
+def test_the_gradients_from_single_outputs_add_up(case):
+    outputs, pullback = onnxtrain.vjp(case.model("dynamic"), case.feeds, case.wrt)
+    dys = {name: normal(*array.shape) for name, array in outputs.items()}
+    shares = [pullback({name: dy}) for name, dy in dys.items()]
+    for name, gradient in pullback(dys).items():
+        assert graphs.relative_error(sum(share[name] for share in shares), gradient) < 1e-5
 
 
 class Recurrent(torch.nn.Module):

@@ -1,5 +1,6 @@
 """Cases for branches, loops and sequences, each of which takes a few nodes."""
 
+import functools
 from dataclasses import dataclass, field
 
 import graphs
@@ -67,6 +68,38 @@ def _both_branches_read_everything():
     then, other = body("", "a", node("Mul", "x1,x2", "a")), body("", "b", node("Sub", "x1,x2", "b"))
     choice = node("If", "x0", then_branch=then, else_branch=other)
     return _case("If", "broadcast", [np.array(True), normal(2, 3), normal(3)], choice)
+
+
+def _never_static(case, shapes="dynamic"):
+    return Several.model(case, "dynamic" if shapes == "static" else shapes)
+
+
+def _ranks_differ(width):
+    """How PyTorch exports `squeeze` of an axis whose size is not fixed."""
+    then = body("", "a", node("Squeeze", "x0,x1", "a"))
+    other = body("", "b", node("Transpose", "x0", "t", perm=[1, 0]), node("Tanh", "t", "b"))
+    case = _case(
+        "If",
+        f"ranks differ, width {width}",
+        [normal(3, width), Const(ints(1)), Const(ints(3) if width == 1 else ints(width, 3))],
+        node("Shape", "x0", "size", start=1),
+        node("Equal", "size,x1", "single"),
+        node("If", "single", "chosen", then_branch=then, else_branch=other),
+        node("Reshape", "chosen,x2", "fixed"),
+        node("Mul", "fixed,fixed"),
+    )
+    # With static shapes, the runtime refuses the branch that would not be taken.
+    case.model = functools.partial(_never_static, case)
+    return case
+
+
+def _einsum_in_a_body():
+    """The first operand's size of 1 is not the result's, whatever ONNX infers."""
+    product = node("Einsum", "x1,x2", "e", equation="ij,ij->ij")
+    then = body("", "a", product, node("Add", "e,x1", "s"), node("ReduceSum", "s", "a"))
+    other = body("", "b", node("ReduceSum", "x2", "b"))
+    choice = node("If", "x0", then_branch=then, else_branch=other)
+    return _case("If", "Einsum", [np.array(True), normal(1, 3), normal(2, 3)], choice)
 
 
 def _recurrence(note, count, condition, limit=9, outputs="y,z"):
@@ -227,6 +260,9 @@ CASES = [
     _both_branches_read_everything(),
     _branch(True),
     _branch(False),
+    _ranks_differ(1),
+    _ranks_differ(2),
+    _einsum_in_a_body(),
     _recurrence("counted", np.int64(4), None),
     _recurrence("early exit", np.int64(4), np.array(True), limit=1),
     _recurrence("while", None, np.array(True), limit=2),

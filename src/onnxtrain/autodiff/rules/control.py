@@ -22,7 +22,7 @@ from onnxtrain.autodiff.sequences import empty_sequence, total, zeros
 from onnxtrain.graph.body import Body
 from onnxtrain.graph.control import Stack, State, Steps, steps_of
 from onnxtrain.graph.dims import dims_of, known
-from onnxtrain.graph.expression import Builder, Tensor
+from onnxtrain.graph.expression import END, Tensor
 from onnxtrain.graph.walk import bodies, captured, free_values, is_random
 
 Shares = dict[ir.Value, Tensor]
@@ -146,6 +146,8 @@ def _replay(node: Reached, steps: Steps, needed: Collection[ir.Value]) -> _Recor
     builder, source = node.builder, steps.body
     is_loop = node.source.op_type == "Loop"
     steady = {s.before for s in steps.states if not is_loop or _keeps_shape(s)}
+    if is_loop:
+        steady.add(source.inputs[0])
     parts = {stack.part for stack in steps.read}
     taped = [value for value in source.inputs if value in needed and value not in parts]
     if not all(isinstance(value.type, ir.TensorType) for value in taped):
@@ -205,13 +207,12 @@ def _part(whole: Tensor, stack: Stack, step: Tensor, count: Tensor) -> Tensor:
 
 def _restacked(parts: Tensor, stack: Stack, count: Tensor) -> Tensor:
     """Gradients that are stacked from the last step to the first, laid out like `stack.whole`."""
-    builder: Builder = parts.builder
-    whole = Tensor(builder, stack.whole)
+    whole = Tensor(parts.builder, stack.whole)
     if not stack.backwards:
-        parts = parts.op("Gather", (count - 1).op("Range", -1, -1))
+        parts = parts.op("Slice", *map(parts.builder.sizes, (-1, -END, 0, -1)))
     if stack.axis:
         before = whole.span(None, stack.axis).reduce("ReduceProd", 0)
-        after = whole.span(stack.axis, None).slice(0, 1).reduce("ReduceProd", 0)
+        after = 1 if stack.axis == -1 else whole.span(stack.axis + 1, None).reduce("ReduceProd", 0)
         parts = parts.reshape(count.unsqueeze(0), before, after).transpose(1, 0, 2)
     return parts.reshape(whole.shape)
 
