@@ -129,6 +129,30 @@ def test_a_gradient_is_not_lost_in_quantized_numbers_that_leave_a_body():
         onnxtrain.vjp(model, X, "x")
 
 
+@pytest.mark.parametrize("inside", [True, False], ids=["in a body", "outside"])
+def test_rounding_is_crossed_by_sessions_and_by_saved_graphs(inside, tmp_path):
+    def rounded_product(x, y):
+        return [
+            node("QuantizeLinear", f"{x},scale,zero", "q"),
+            node("DequantizeLinear", "q,scale,zero", "f"),
+            node("MatMul", "f,w", y),
+        ]
+
+    nodes = [repeated(*rounded_product("h", "next"))] if inside else rounded_product("x", "y")
+    w, dy, scale = normal(3, 3), normal(3, 3), np.float32(0.1)
+    model = looping(*nodes, count=1, w=w, scale=scale, zero=np.int8(0))
+    expected = {"x": dy @ w.T, "w": (np.round(X["x"] / scale) * scale).T @ dy}
+    direct = onnxtrain.vjp(model, X, list(expected))[1]({"y": dy})
+    onnxtrain.differentiate(model, list(expected)).save(tmp_path)
+    saved = graphs.run(tmp_path / "forward.onnx", X)
+    backward = graphs.session(tmp_path / "backward.onnx")
+    feeds = {each.name: (saved | {"y.grad": dy})[each.name] for each in backward.get_inputs()}
+    from_files = graphs.run(backward, feeds)
+    for name, gradient in expected.items():
+        assert graphs.relative_error(direct[name], gradient) < 1e-5
+        assert graphs.relative_error(from_files[f"{name}.grad"], gradient) < 1e-5
+
+
 def test_a_sequence_stays_inside_one_stage(monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 1)
     v, w, dy = normal(3, 3), normal(3, 3), normal(6, 3)

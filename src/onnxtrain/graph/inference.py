@@ -24,9 +24,15 @@ def annotate(nodes: Iterable[ir.Node], opset: int) -> None:
 
 
 def infer(node: ir.Node, opset: int) -> None:
-    if bodies(node):
-        _infer_control_flow(node, opset)
-        return
+    (_infer_control_flow if bodies(node) else _infer_plain)(node, opset)
+    # The runtime needs the rank of each result of a Scan's body, so there the file's word stands.
+    if (graph := node.graph) is not None and "declared" in graph.meta:
+        for value, dims in zip(graph.outputs, graph.meta["declared"], strict=True):
+            if value.shape is None and value.producer() is node:
+                _declare(value, None, dims)
+
+
+def _infer_plain(node: ir.Node, opset: int) -> None:
     symbols: dict[str, str] = {}
     results = _infer_alone(_alone(node, opset, symbols))
     actual = {alias: symbol for symbol, alias in symbols.items()}
@@ -158,11 +164,8 @@ def _infer_scan(node: ir.Node, steps: Steps, opset: int) -> None:
             count = whole.pop(stack.axis)
             part = tuple(whole)
         _declare(stack.part, stack.whole.type, part)
-    declared = list(map(_rank_only, steps.body.outputs))
+    steps.body.meta["declared"] = list(map(_rank_only, steps.body.outputs))
     annotate(steps.body, opset)
-    for value, dims in zip(steps.body.outputs, declared, strict=True):
-        if value.shape is None:  # The runtime needs the rank of each result.
-            _declare(value, None, dims)
     for state in steps.states:
         if state.final is not None:
             _declare(state.final, state.initial.type, dims_of(state.initial))

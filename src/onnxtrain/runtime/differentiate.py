@@ -16,6 +16,7 @@ from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import ModelLike, name_of
 from onnxtrain.graph.walk import free_values
 from onnxtrain.runtime.checks import Names, as_names, differentiable, look_up
+from onnxtrain.runtime.lowering import lowered
 from onnxtrain.transforms.prepare import prepare
 
 MANIFEST_VERSION = 1
@@ -119,6 +120,7 @@ def _model(
     defaults: Mapping[str, ir.TensorProtocol],
     opsets: Mapping[str, int],
 ) -> ir.Model:
+    graph = Pass(lowered(graph.nodes, opsets[""]), graph.outputs)
     # Weights go through the protobuf as inputs, so that they are never copied.
     constants = {
         name_of(value): value

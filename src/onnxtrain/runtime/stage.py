@@ -1,6 +1,5 @@
 """One stage's two passes. Stages that differ only in their weights share their sessions."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -9,13 +8,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxtrain.autodiff.derivative import Derivative, Pass
-from onnxtrain.autodiff.registry import UnsupportedError, rule_for
 from onnxtrain.graph.dims import dims_of, known
-from onnxtrain.graph.editing import stand_ins
 from onnxtrain.graph.expression import new_name
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import INTERNAL, free_values, made_by, reads
+from onnxtrain.graph.walk import free_values, made_by, reads
+from onnxtrain.runtime.lowering import lowered
 from onnxtrain.runtime.session import Session, feedable
 from onnxtrain.transforms.stages import StageGraph
 
@@ -62,8 +60,10 @@ class Template:
             unclaimed.discard(value)
             outputs.append(value)
         inputs = [value for value in free_values(nodes) if value in given]
-        lowered = [new for node in nodes for new in _lowered(node, self._opsets[""])]
-        return Session(to_proto(lowered, inputs, outputs, self._opsets))
+        # MatMulNBits is fast only on a private, prepacked copy of its weight. Its formula reads the
+        # mapped file instead.
+        nodes = lowered(nodes, self._opsets[""], also=["MatMulNBits"])
+        return Session(to_proto(nodes, inputs, outputs, self._opsets))
 
 
 class Stage:
@@ -154,16 +154,6 @@ def _fed(graph: StageGraph) -> list[ir.Value]:
         for value in free_values(graph.nodes, graph.outputs)
         if value.const_value is None or known(value) is None
     ]
-
-
-def _lowered(node: ir.Node, opset: int) -> list[ir.Node]:
-    # MatMulNBits is fast only on a private, prepacked copy of its weight. Its formula reads the
-    # mapped file instead.
-    rule = rule_for(node)
-    if rule and rule.formula and (node.domain == INTERNAL or node.op_type == "MatMulNBits"):
-        with contextlib.suppress(UnsupportedError):
-            return stand_ins(node, rule.formula, opset)
-    return [node]
 
 
 def _signature(graph: StageGraph, seeded: Sequence[ir.Value], wrt: Sequence[ir.Value]) -> Hashable:
