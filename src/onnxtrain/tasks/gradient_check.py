@@ -41,6 +41,8 @@ def check(
     network, feeds = _network(path, inputs, random, observer)
     try:
         stock = Session(path).run(feeds)
+        if inputs is None:  # Training takes an empty cache where the file wants a window's size.
+            feeds |= {n: a[:, :, :0] for n, a in feeds.items() if n[:4] == "past" and a.ndim == 4}
         outputs, saved = network.forward(feeds, training=False)
     except OnnxTrainError as cause:
         hint = "" if inputs else "\nThe inputs were made up. Pass real ones with --inputs FILE.npz."
