@@ -136,6 +136,21 @@ def test_vjp_has_the_stock_outputs_and_the_float_gradients(encoder):
     assert_near(pullback(dy), onnxtrain.vjp(ENCODER, TOKENS, wrt)[1](dy))
 
 
+def test_saved_passes_run_on_the_stock_runtime(encoder, tmp_path):
+    onnxtrain.differentiate(encoder, "shift").save(tmp_path)
+    outputs, pullback = onnxtrain.vjp(encoder, TOKENS, "shift")
+    options = SessionOptions()  # By default a dequantized product rounds its activations again.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    forward, backward = (
+        InferenceSession(tmp_path / name, options) for name in ("forward.onnx", "backward.onnx")
+    )
+    values = graphs.run(forward, TOKENS) | {"y.grad": normal(3, 5, 16)}
+    found = graphs.run(backward, {each.name: values[each.name] for each in backward.get_inputs()})
+    assert graphs.relative_error(values["y"], outputs["y"]) < 1e-5
+    expected = pullback({"y": values["y.grad"]})["shift"]
+    assert graphs.relative_error(found["shift.grad"], expected) < 1e-4
+
+
 def test_scales_are_not_weights(encoder):
     assert set(onnxtrain.Module(encoder).parameters) == {"shift", "block.gate.bias"}
 
