@@ -8,7 +8,9 @@ import pytest
 import tiny_models
 from rule_cases.case import reseed
 
+from onnxtrain.autodiff.registry import RULES
 from onnxtrain.cli.main import main
+from onnxtrain.graph.libraries import RULED
 
 logging.disable(logging.INFO)  # The builder logs every node that it quantizes.
 
@@ -16,6 +18,16 @@ logging.disable(logging.INFO)  # The builder logs every node that it quantizes.
 @pytest.fixture(autouse=True)
 def same_draws(request):
     reseed(request.node.name)
+
+
+@pytest.fixture(autouse=True)
+def only_our_rules():
+    """Undoes what a test registers."""
+    rules = dict(RULES)
+    yield
+    RULES.clear()
+    RULES.update(rules)
+    RULED.clear()
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ def test_a_module_trains_a_weight_that_only_a_body_uses(tmp_path):
     w, k = normal(3, 3), normal(3, 3)
     steps = node("MatMul", "h,w", "m"), node("Mul", "m,k", "n"), node("Tanh", "n", "next")
     module = onnxtrain.Module(looping(repeated(*steps, k=k), w=w))
-    assert list(module.parameters) == ["w"]
+    assert list(module.parameters) == ["w", "k"]
     dy = normal(3, 3)
     module.backward(module.forward(X)[1], {"y": dy})
     h, weight = torch.tensor(X["x"]), torch.tensor(w, requires_grad=True)

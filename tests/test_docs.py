@@ -1,6 +1,7 @@
 """The manual's examples run, and its list of public names is the package's."""
 
 import re
+import runpy
 from pathlib import Path
 
 import graphs
@@ -8,9 +9,9 @@ import numpy as np
 import onnx
 
 import onnxtrain
-from onnxtrain.autodiff.registry import RULES
 
-API = (Path(__file__).parent.parent / "docs/api.md").read_text()
+DOCS = Path(__file__).parent.parent / "docs"
+API = (DOCS / "api.md").read_text()
 
 
 def test_the_public_names_are_the_documented_ones():
@@ -20,7 +21,6 @@ def test_the_public_names_are_the_documented_ones():
 
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(RULES, "com.example.Cube", None)  # Undone after the test.
     onnx.save(graphs.mlp()[0], "model.onnx")
     exec("\n".join(re.findall(r"```python\n(.*?)```", API, re.DOTALL)), {})
     feeds = {"x": np.ones((4, 5), np.float32)}
@@ -29,3 +29,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     )
     assert after < before / 10
     assert (tmp_path / "passes/backward.onnx").exists()
+
+
+def test_the_table_of_operators_is_current():
+    generator = runpy.run_path(str(DOCS / "operators.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "Run python docs/operators.py"

@@ -1,6 +1,7 @@
 """However a file holds a network, it trains the same, and is exported valid at its own opset."""
 
 import graphs
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -85,6 +86,17 @@ def nested_functions():
     return in_function(in_function(plain(12), "inner", names), "outer", names)
 
 
+def inside_a_branch():
+    model = constant_nodes()
+    model.graph.node[-1].output[0] = "taken"
+    taken = helper.make_graph(model.graph.node, "taken", [], [declared("taken", [None, 4])])
+    zeros = [node("Constant", "", "zeros", value=numpy_helper.from_array(0 * DY))]
+    del zeros[0].input[:]
+    other = helper.make_graph(zeros, "other", [], [declared("zeros", [None, 4])])
+    model.graph.initializer.append(numpy_helper.from_array(np.array(True), "always"))
+    return with_nodes(model, [node("If", "always", then_branch=taken, else_branch=other)])
+
+
 FORMS = {
     **{f"opset {opset}": plain(opset) for opset in (*range(7, 22, 2), 22, 25, NEWEST_OPSET)},
     "constant nodes": constant_nodes(),
@@ -95,6 +107,7 @@ FORMS = {
     "ai.onnx": spelled_domain(),
     "nested functions": nested_functions(),
     "constants of a function": in_function(constant_nodes(), "local", ["x"]),
+    "constants of a branch": inside_a_branch(),
 }
 
 
@@ -125,7 +138,7 @@ def test_every_weight_trains(form, tmp_path):
     assert_exports_what_it_computes(module, FORMS[form], tmp_path / "model.onnx")
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in FORMS if "branch" not in form])
 def test_adapters_train(form, tmp_path):
     module = onnxtrain.Module(FORMS[form], lora=onnxtrain.LoRA(rank=2))
     module.backward(module.forward({"x": X})[1], {"y": DY})

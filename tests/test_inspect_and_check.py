@@ -10,8 +10,6 @@ from graphs import MICROSOFT, node
 from onnxruntime.quantization import quantize_dynamic
 from rule_cases.case import normal
 
-from onnxtrain.autodiff.registry import RULES
-
 RULE = """
 import onnxtrain
 
@@ -23,8 +21,7 @@ def inverse(node, dy):
 
 
 @pytest.fixture
-def inverting(tmp_path, monkeypatch):
-    monkeypatch.setitem(RULES, f"{MICROSOFT}.Inverse", None)  # Undoes what a test registers.
+def inverting(tmp_path):
     nodes = [
         node("MatMul", "x,onnx::MatMul_7", "a", name="/first/MatMul"),
         node(f"{MICROSOFT}.Inverse", "a", "b", name="invert"),

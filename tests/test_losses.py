@@ -1,15 +1,14 @@
-"""Losses in the graph against PyTorch's, `fit`, and users' own rules."""
+"""Losses in the graph against PyTorch's, and `fit`."""
 
 import graphs
 import numpy as np
 import pytest
 import torch
-from graphs import MICROSOFT, node, relative_error
+from graphs import node, relative_error
 from rule_cases.case import ints, normal, positive
 from torch.nn import functional
 
 import onnxtrain
-from onnxtrain.autodiff.registry import RULES
 
 WEIGHT = [0.5, 2.0, 1.0, 3.0]
 LABELS = ints([0, 3, -100, 1], [2, 2, 1, -100])
@@ -114,19 +113,3 @@ def test_fit_follows_pytorch():
     assert losses == pytest.approx(expected, rel=1e-5)
     with pytest.raises(onnxtrain.OnnxTrainError, match="runs out after one epoch"):
         onnxtrain.fit(module, iter(batches), onnxtrain.SGD(module), epochs=2)
-
-
-def test_a_registered_rule_is_used(monkeypatch):
-    monkeypatch.setitem(RULES, f"{MICROSOFT}.Inverse", None)  # Undone after the test.
-
-    @onnxtrain.register_gradient(f"{MICROSOFT}.Inverse")
-    def inverse(node, dy):
-        flipped = node.outputs[0].op("Transpose")
-        return [-(flipped @ dy @ flipped)]
-
-    x, dy = normal(3, 3) + 3 * np.eye(3, dtype=np.float32), normal(3, 3)
-    _, pullback = onnxtrain.vjp(
-        graphs.model([node(f"{MICROSOFT}.Inverse", "x")], {"x": x}), {"x": x}, "x"
-    )
-    _, expected = torch.autograd.functional.vjp(torch.inverse, torch.tensor(x), torch.tensor(dy))
-    assert relative_error(pullback({"y": dy})["x"], expected) < 1e-5

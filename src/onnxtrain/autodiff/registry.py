@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxtrain.graph import functions
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
-from onnxtrain.graph.walk import operator_of
+from onnxtrain.graph.walk import INTERNAL, operator_of
 
 Gradients = Tensor | Sequence[Tensor | None]
 """A gradient for each input, in order. A lone tensor is the first input's."""
@@ -34,12 +34,15 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 
+DETACH = f"{INTERNAL}.Detach"
+"""Passes its input on, and takes no gradient."""
+
 PIECEWISE_CONSTANT = frozenset(
     {
         *("Shape", "Size", "NonZero", "ArgMax", "ArgMin", "IsInf", "IsNaN", "EyeLike"),
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
         *("Floor", "Ceil", "Round", "Sign", "Hardmax", "MelWeightMatrix", "ai.onnx.ml.Binarizer"),
-        *("RandomNormalLike", "RandomUniformLike"),
+        *("RandomNormalLike", "RandomUniformLike", DETACH),
     }
 )
 """Operators whose derivative is zero, as opposed to not implemented."""

@@ -11,6 +11,7 @@ import onnxruntime
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.control import State, Steps, steps_of
 from onnxtrain.graph.dims import Dim, Dims, dims_of, follow_sizes, fresh_symbol, known
+from onnxtrain.graph.libraries import session_options
 from onnxtrain.graph.walk import INTERNAL, bodies, label_of, operator_of, reads
 
 IR_VERSION = 11
@@ -55,6 +56,11 @@ def _infer_plain(node: ir.Node, opset: int) -> None:
                 [d if isinstance(d, int) else actual.get(d or "") or fresh_symbol() for d in dims]
             )
     follow_sizes(node)
+
+
+def forget() -> None:
+    """Call this when the runtime has learned new operators."""
+    _infer_alone.cache_clear()
 
 
 def is_unknown_to_runtime(node: ir.Node) -> bool:
@@ -248,10 +254,9 @@ def _infer_alone(serialized: bytes) -> dict[str, _Inferred] | None:
 
 
 def _ask_runtime(serialized: bytes) -> dict[str, _Inferred] | None:
-    options = onnxruntime.SessionOptions()
+    options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.log_severity_level = 4
     try:
         session = onnxruntime.InferenceSession(
             serialized, options, ["CPUExecutionProvider"], enable_fallback=False

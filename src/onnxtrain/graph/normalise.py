@@ -1,5 +1,7 @@
 """One form for every file, so that rules need not know how an exporter spelled things."""
 
+import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
@@ -10,7 +12,7 @@ from onnxtrain.graph import editing, old_forms
 from onnxtrain.graph.dims import Dim, fresh_symbol
 from onnxtrain.graph.inference import annotate, infer
 from onnxtrain.graph.storage import flatten, name_of, set_contents, tensor_of
-from onnxtrain.graph.walk import bodies
+from onnxtrain.graph.walk import bodies, made_by
 
 OPSET = 21
 """Older graphs are converted to this opset."""
@@ -20,7 +22,7 @@ _OLD = "awaiting.an.equivalent"
 
 
 def lift_constants(model: ir.Model) -> None:
-    """Make an initializer of each `Constant` node."""
+    """Make an initializer of each `Constant` node, in the main graph if it may be a weight."""
     model.ir_version = max(model.ir_version, 4)  # Before it, initializers had to be inputs too.
     for graph in model.graphs():
         for node in list(graph):
@@ -33,6 +35,34 @@ def lift_constants(model: ir.Model) -> None:
             output.replace_all_uses_with(value)
             graph.remove(node, safe=True)
             graph.register_initializer(value)
+    _lift_inner_weights(model.graph)
+
+
+def _lift_inner_weights(graph: ir.Graph) -> None:
+    """Weights that a branch or a loop holds move to the main graph, where they can be trained."""
+    inner = [
+        value
+        for body in graph.subgraphs()
+        for value in body.initializers.values()
+        if tensor_of(value).dtype.is_floating_point() and len(tensor_of(value).shape)
+        if not (value.is_graph_input() or value.is_graph_output())
+    ]
+    if not inner:
+        return
+    names = Counter(
+        value.name
+        for each in (graph, *graph.subgraphs())
+        for value in {*each.inputs, *each.initializers.values(), *made_by(each)}
+    )
+    for value in inner:
+        assert value.graph is not None
+        stem = name_of(value)
+        del value.graph.initializers[stem]
+        # Branches may each have a weight of the same name.
+        if names[stem] > 1:
+            value.name = next(name for n in itertools.count(1) if not names[name := f"{stem}.{n}"])
+            names[value.name] += 1
+        graph.register_initializer(value)
 
 
 def normalise(

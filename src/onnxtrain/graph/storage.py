@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Container
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -14,6 +15,7 @@ from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
+from onnxtrain.graph.libraries import RULED
 
 Array = NDArray[Any]
 ModelLike = StrPath | onnx.ModelProto | ir.Model
@@ -37,7 +39,7 @@ def load(model: ModelLike) -> ir.Model:
         raise OnnxTrainError(
             f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
         )
-    flatten(loaded)
+    flatten(loaded, keep=RULED)
     weights = _WeightReader(origin)
     for graph in loaded.graphs():
         for value in graph.initializers.values():
@@ -51,11 +53,11 @@ def load(model: ModelLike) -> ir.Model:
     return loaded
 
 
-def flatten(model: ir.Model) -> None:
+def flatten(model: ir.Model, keep: Container[str] = ()) -> None:
     """Inline local functions and put the nodes in running order, so that every use shows."""
     try:
         if model.functions:
-            passes.InlinePass()(model)
+            passes.InlinePass(lambda f: f"{f.domain}.{f.name}".lstrip(".") not in keep)(model)
         model.graph.sort()
     except (ValueError, ir.passes.PassError) as error:
         raise OnnxTrainError(

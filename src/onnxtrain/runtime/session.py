@@ -12,6 +12,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph.libraries import session_options
 from onnxtrain.graph.storage import Array
 
 PROVIDERS = ["CPUExecutionProvider"]
@@ -22,8 +23,7 @@ class Session:
 
     def __init__(self, model: onnx.ModelProto | Path) -> None:
         is_file = isinstance(model, Path)
-        options = onnxruntime.SessionOptions() if is_file else _options()
-        options.log_severity_level = 4  # Faults arrive as exceptions.
+        options = session_options() if is_file else _options()
         source = str(model) if isinstance(model, Path) else model.SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(
@@ -80,7 +80,7 @@ def runtime_message(error: Exception) -> str:
 
 def _options() -> onnxruntime.SessionOptions:
     _register_shared_arena()
-    options = onnxruntime.SessionOptions()
+    options = session_options()
     # The optimizer would merge recomputed nodes, fold dequantization and drop Dropout, and the
     # default order would dequantize every weight before the first is used.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -76,7 +76,7 @@ def _trace(model: ir.Model, layers: list[str]) -> tuple[list[Blocker], set[str |
     seeds = [(value, Tensor(builder, value)) for value in graph.outputs if is_float(value)]
     nodes = list(graph)
     gradients, blockers = backpropagate(builder, nodes, seeds, wrt)
-    met = {blocker.node for blocker in blockers}
+    met = {blocker.holder or blocker.node for blocker in blockers}
     unknown = [node for node in nodes if is_unknown_to_runtime(node) and node not in met]
     blockers += [Blocker(node, "is unknown to onnxruntime") for node in unknown]
     before = free_values(nodes if unknown else nodes_for(made_by(met)))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxtrain.autodiff.custom import with_rules_of_functions
 from onnxtrain.autodiff.driver import is_float
 from onnxtrain.autodiff.registry import UnsupportedError, function_body, rule_for
 from onnxtrain.graph import editing
@@ -22,7 +23,7 @@ def prepare(
     shapes: Mapping[str, Sequence[Dim]] | None = None,
 ) -> ir.Model:
     """A normalised copy of the model, ready to be cut into stages."""
-    model = normalise(model, variables, shapes)
+    model = normalise(with_rules_of_functions(model), variables, shapes)
     _rewrite_all(model.graph, editing.opset_of(model))
     return model
 

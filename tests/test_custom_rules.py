@@ -1,0 +1,57 @@
+"""Users' own rules: for an operator of the runtime, a function of the model, or a library."""
+
+import graphs
+import numpy as np
+import onnx
+import pytest
+import torch
+from graphs import MICROSOFT, node, relative_error
+from rule_cases.case import normal
+
+import onnxtrain
+
+
+def test_a_registered_rule_is_used():
+
+    @onnxtrain.register_gradient(f"{MICROSOFT}.Inverse")
+    def inverse(node, dy):
+        flipped = node.outputs[0].op("Transpose")
+        return [-(flipped @ dy @ flipped)]
+
+    x, dy = normal(3, 3) + 3 * np.eye(3, dtype=np.float32), normal(3, 3)
+    _, pullback = onnxtrain.vjp(
+        graphs.model([node(f"{MICROSOFT}.Inverse", "x")], {"x": x}), {"x": x}, "x"
+    )
+    _, expected = torch.autograd.functional.vjp(torch.inverse, torch.tensor(x), torch.tensor(dy))
+    assert relative_error(pullback({"y": dy})["x"], expected) < 1e-5
+
+
+@pytest.mark.parametrize("opset", [13, 22])
+def test_a_rule_for_a_function_replaces_that_of_its_body(opset, tmp_path):
+    x, w, dy = normal(4, 3), normal(3), normal(4, 3)
+    nodes = [node("acme.Snap", "x,w", "h", slope=0.5), node("Tanh", "h")]
+    model = graphs.model(nodes, {"x": x}, weights={"w": w}, opset=opset)
+    body = [node("Mul", "a,b", "c"), node("Round", "c", "d")]
+    snap = onnx.helper.make_function("acme", "Snap", "ab", "d", body, model.opset_import, ["slope"])
+    model.functions.append(snap)
+    with pytest.raises(onnxtrain.GradientError, match="cut off by Round"):
+        onnxtrain.Module(model)
+
+    @onnxtrain.register_gradient("acme.Snap")
+    def straight_through(node, dy):
+        a, b = node.inputs
+        return dy * b, dy * a * node.attribute("slope") + 0 * node.outputs[0]
+
+    module = onnxtrain.Module(model)
+    outputs, saved = module.forward({"x": x})
+    module.backward(saved, {"y": dy})
+    y = np.tanh(np.round(x * w))
+    assert relative_error(outputs["y"], y) < 1e-6
+    assert relative_error(module.gradients["w"], (0.5 * dy * (1 - y * y) * x).sum(0)) < 1e-5
+    module.export(tmp_path / "model.onnx")
+    assert relative_error(graphs.run(tmp_path / "model.onnx", {"x": x})["y"], y) < 1e-6
+
+
+def test_a_library_that_does_not_load_is_named(tmp_path):
+    with pytest.raises(onnxtrain.OnnxTrainError, match=r"missing\.so does not load"):
+        onnxtrain.register_gradient("acme.Snap", library=tmp_path / "missing.so")
