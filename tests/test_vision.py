@@ -41,6 +41,27 @@ def test_a_norm_of_zero_has_a_gradient_of_zero(node):
     assert pullback({"y": np.ones_like(outputs["y"])})["x"].ravel().tolist() == [0, 0, 0]
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        graphs.node("MaxPool", "x", kernel_shape=[2, 2]),
+        graphs.node("Resize", "x,,,sizes"),
+        graphs.node("GridSample", "x,grid"),
+    ],
+    ids=lambda node: node.op_type,
+)
+def test_half_precision_agrees_with_single(node):
+    x, grid = normal(1, 2, 4, 4).astype(np.float16), normal(1, 3, 3, 2).astype(np.float16)
+
+    def gradient(dtype):
+        feeds = {"x": x.astype(dtype)}
+        weights = {"sizes": ints(1, 2, 7, 9), "grid": grid.astype(dtype)}
+        outputs, pullback = onnxtrain.vjp(graphs.model([node], feeds, "y", weights), feeds, ["x"])
+        return pullback({"y": np.random.default_rng(0).normal(size=outputs["y"].shape)})["x"]
+
+    assert graphs.relative_error(gradient(np.float16), gradient(np.float32)) < 5e-3
+
+
 def test_running_statistics_are_not_trained():
     weights = {name: np.ones(2, np.float32) for name in ("scale", "shift", "mean", "variance")}
     node = graphs.node("BatchNormalization", ",".join(["x", *weights]))

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import onnx_ir as ir
+
 from onnxtrain.autodiff.registry import UnsupportedError
 from onnxtrain.graph.expression import Node, Size, Tensor
 
@@ -107,6 +109,11 @@ def spatial_rank(node: Node, *images: Tensor) -> int:
 def count(sizes: Tensor) -> Tensor:
     """The number of elements in a shape."""
     return sizes.reduce("ReduceProd", 0)
+
+
+def summable(x: Tensor) -> Tensor:
+    """`x` in at least single precision, since the runtime scatters no sums in half."""
+    return x.cast(ir.DataType.FLOAT) if x.dtype.itemsize < 4 else x
 
 
 def by_channel(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Pooling over windows and over whole images."""
 
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
-from onnxtrain.autodiff.windows import Windows, by_channel, count
+from onnxtrain.autodiff.windows import Windows, by_channel, count, summable
 from onnxtrain.graph.expression import INT64, Node, Tensor
 
 
@@ -10,9 +10,10 @@ def max_pool(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     attributes = _attributes(node) | {"storage_order": 0}
     _, winners = node.builder.emit("MaxPool", [x], 2, **attributes)
+    dy = summable(dy)
     zeros = node.builder.full(count(x.shape), 0, dy.dtype)
     sums = zeros.op("ScatterElements", _flat(winners), _flat(dy), reduction="add")
-    return sums.reshape(x.shape)
+    return sums.reshape(x.shape).cast(x.dtype)
 
 
 @gradient("AveragePool")

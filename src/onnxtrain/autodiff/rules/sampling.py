@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxtrain.autodiff.registry import UnsupportedError, formula
-from onnxtrain.autodiff.windows import Windows, by_channel, count
+from onnxtrain.autodiff.windows import Windows, by_channel, count, summable
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat
 from onnxtrain.graph.walk import MICROSOFT
 
@@ -173,8 +173,8 @@ def _terms(x: Tensor, images: Tensor, axes: Sequence[Taps]) -> Tensor:
             _merged(weights.unsqueeze(-1) * taps.weights.unsqueeze(-2)) if weights else taps.weights
         )
     assert weights
-    pixels = by_channel(x).transpose(0, 2, 1).rows(2)
-    return pixels.op("Gather", indices) * weights.unsqueeze(-1)
+    pixels = by_channel(summable(x)).transpose(0, 2, 1).rows(2)
+    return pixels.op("Gather", indices).cast(x.dtype) * weights.unsqueeze(-1)
 
 
 def _merged(x: Tensor) -> Tensor:
