@@ -45,6 +45,13 @@ def test_inspect_names_weights_and_what_blocks_them(inverting, cli):
     )
 
 
+def test_inspect_says_which_tensors_count_as_constants(cli, tmp_path):
+    stored = {"mean": normal(3), "w": normal(3, 2)}
+    nodes = [node("Sub", "x,mean", "h"), node("MatMul", "h,w")]
+    onnx.save(graphs.model(nodes, {"x": normal(1, 3)}, weights=stored), tmp_path / "model.onnx")
+    assert "named exactly\n  mean  a statistic" in cli("inspect", tmp_path / "model.onnx").out
+
+
 def test_inspect_shows_packed_layers_once_for_all_blocks(built, cli):
     lines = [" ".join(line.split()) for line in cli("inspect", built()).out.splitlines()]
     assert "model.layers.{0,1}.mlp.up_proj.weight [96, 64] packed train as float, LoRA" in lines

@@ -9,7 +9,7 @@ from torch_exports import EXPORTERS, Positional, export, perturbed
 
 import onnxtrain
 from onnxtrain.graph import storage
-from onnxtrain.transforms.weights import weights_of
+from onnxtrain.transforms.weights import expose_weights, weights_of
 
 TOLERANCE = 1e-4
 VOCABULARY = 50
@@ -89,8 +89,8 @@ def exported(kind, exporter, folder):
 
 def as_pytorch_has_them(module, path, model):
     """The module's gradients by PyTorch's parameter, whose tied copies in the file add up."""
-    graph = storage.load(path).graph
-    names = {weight.value.name: weight.name for weight in weights_of(graph)}
+    expose_weights(loaded := storage.load(path))
+    names = {weight.value.name: weight.name for weight in weights_of(loaded.graph)}
     parameters = dict(model.named_parameters(remove_duplicate=False))
     gradients = {}
     for key, stored in module.parameters.items():

@@ -12,13 +12,12 @@ from torch_exports import EXPORTERS, export
 
 import onnxtrain
 from onnxtrain.graph import storage
-from onnxtrain.graph.normalise import lift_constants
-from onnxtrain.transforms.weights import choose, constants_of, weights_of
+from onnxtrain.transforms.weights import choose, constants_of, expose_weights, weights_of
 
 
 def graph_of(source):
     model = storage.load(source)
-    lift_constants(model)
+    expose_weights(model)
     return model.graph
 
 
@@ -72,8 +71,7 @@ def test_a_pytorch_export_has_its_modules_parameters(exporter, tmp_path):
     assert sorted(names(path).values()) == sorted(expected)
 
     separated = storage.load(path)
-    lift_constants(separated)
-    weights_of(separated.graph)
+    expose_weights(separated)
     storage.save(separated, tmp_path / "again.onnx")
     y = graphs.run(tmp_path / "again.onnx", {"x": x.numpy()})["y"]
     assert relative_error(y, model(x).detach()) < 1e-5
@@ -188,5 +186,6 @@ def test_names_are_unique():
     ],
 )
 def test_the_last_layer_and_what_follows_it(layers):
-    chosen = choose(weights_of(graph_of(stack(layers))), ["last:1"])
+    graph = graph_of(stack(layers))
+    chosen = choose(graph, weights_of(graph), ["last:1"])
     assert [weight.value.name for weight in chosen] == ["onnx::MatMul_1", "onnx::MatMul_2"]

@@ -77,6 +77,9 @@ def show_inspection(found: Mapping[str, Any]) -> None:
         return f"{weight['shape']!s:18}  {weight['stored_as']:8}  {ways}"
 
     _table(_by_layer({weight["name"]: uses(weight) for weight in weights}), "  ")
+    if found["constants"]:
+        out.print("\nConstants, trained only if named exactly", style="bold")
+        _table(_by_layer(found["constants"]), "  ")
     out.print(f"\nBlockers: {len(found['blockers']) or 'none'}", style="bold")
     for each in found["blockers"]:
         out.print(plain(f"  {each['operator']} {each['reason']}: {listing(each['nodes'], 3)}"))

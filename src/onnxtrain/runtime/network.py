@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.errors import OnnxTrainError, listing
-from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, ModelLike, name_of, set_contents, tensor_of
 from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up
 from onnxtrain.runtime.program import Keep, Program
@@ -18,6 +17,7 @@ from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.precision import HALF
 from onnxtrain.transforms.prepare import prepare
 from onnxtrain.transforms.tuning import Tuning
+from onnxtrain.transforms.weights import expose_weights
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Network:
         input_gradients: Sequence[str] = (),
         seed: int = 0,
     ) -> None:
-        lift_constants(model)
+        expose_weights(model)
         statistics = modes.for_inference(model.graph)
         self.tuning = Tuning(model, trainable, lora)
         if trained := [name for name in statistics if name in self.tuning.weights]:

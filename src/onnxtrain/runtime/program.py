@@ -92,8 +92,8 @@ class Program:
         if missed := [value for value in values if value not in self.reached]:
             raise self._refusal or cut_off(self._nodes, missed)
 
-    def saved_bytes(self, size: int) -> list[int]:
-        return [stage.saved_bytes(size) for stage in self._stages]
+    def saved_bytes_per_token(self, length: int) -> int:
+        return sum(stage.saved_bytes_per_token(length) for stage in self._stages)
 
     def forward(
         self, inputs: Mapping[str, Array], parameters: MutableMapping[str, Array], keep: Keep

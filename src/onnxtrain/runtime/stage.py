@@ -105,13 +105,14 @@ class Stage:
         """Create the sessions now, so that a fault shows before any training."""
         _ = self._template.forward, self._template.backward(list(self._template.derivative.seeds))
 
-    def saved_bytes(self, size: int) -> int:
-        """Roughly what `forward` saves, if a value's open dimensions multiply to `size`."""
+    def saved_bytes_per_token(self, length: int) -> int:
+        """Roughly what `forward` saves. A third open dimension is taken for attention's keys."""
         total = 0
         for value in self._template.derivative.saved:
             dims = dims_of(value) or ()
             fixed = [dim for dim in dims if isinstance(dim, int)]
-            total += 4 * math.prod(fixed) * (size if len(fixed) < len(dims) else 1)
+            if opened := len(dims) - len(fixed):
+                total += 4 * math.prod(fixed) * (length if opened > 2 else 1)
         return total
 
     def forward(

@@ -11,7 +11,6 @@ from onnxtrain.autodiff.rules.integers import FAKE_QUANTIZE, dynamic_quantize_ma
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import read_json
 from onnxtrain.graph import editing, storage
-from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 from onnxtrain.runtime.network import Network
@@ -24,6 +23,7 @@ from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.prepare import prepare
+from onnxtrain.transforms.weights import expose_weights
 
 TOLERANCE = 5e-4
 """Of the gradient's norm, beyond what the differences disagree among themselves."""
@@ -96,7 +96,7 @@ def _network(
     """Float weights are checked as they are, packed ones through LoRA, and else the inputs."""
     model = storage.load(path)
     graph = model.graph
-    lift_constants(model)
+    expose_weights(model)
     modes.for_inference(graph)
     declared = [value for value in graph.inputs if not value.is_initializer()]
     genai = path.with_name(GENAI_CONFIG)

@@ -9,7 +9,6 @@ from onnxtrain.graph import storage
 from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import is_unknown_to_runtime
-from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import name_of, tensor_of
 from onnxtrain.graph.walk import free_values, label_of, made_by, nodes_for, operator_of
 from onnxtrain.tasks.model_folder import ModelFolder
@@ -19,14 +18,14 @@ from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.prepare import prepare
 from onnxtrain.transforms.tuning import Tuning
-from onnxtrain.transforms.weights import Weight
+from onnxtrain.transforms.weights import Weight, constants_of, expose_weights
 
 
 def inspect(folder: ModelFolder) -> dict[str, Any]:
     model = storage.load(folder.graph)
     graph = model.graph
     opsets = {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
-    lift_constants(model)
+    expose_weights(model)
     modes.for_inference(graph)
     weights = layer_weights(graph)
     linears = {linear.weight: linear for linear in linears_of(graph)}
@@ -56,6 +55,11 @@ def inspect(folder: ModelFolder) -> dict[str, Any]:
         "inputs": {v.name: _signature(v) for v in graph.inputs if not v.is_initializer()},
         "outputs": {value.name: _signature(value) for value in graph.outputs},
         "weights": list(map(describe, weights)),
+        "constants": {
+            constant.name: reason
+            for constant, reason in constants_of(graph).items()
+            if reason not in ("a setting", "a literal") and tensor_of(constant.value).shape.numpy()
+        },
         "blockers": [
             {"operator": operator, "reason": reason, "nodes": nodes}
             for (operator, reason), nodes in groups.items()

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.tasks.language.decoder import empty_cache_length
 
 _ROWS, _TOKENS, _PIXELS = 2, 8, 64
 _LOWEST_IDS = 16
@@ -29,16 +30,6 @@ def random_inputs(
 ) -> dict[str, Array]:
     """Small ones, by each input's declared shape and by the names that exporters use."""
     return {name_of(value): _random_input(value, head_size, random) for value in inputs}
-
-
-def empty_cache_length(cache: ir.Value) -> int:
-    """A window-sized cache must have its full size from the start."""
-    windows = [
-        node.attributes["local_window_size"].as_int()
-        for node in cache.consumers()
-        if node.attributes.get_int("sliding_window_cache")
-    ]
-    return max(windows, default=0)
 
 
 def _random_input(value: ir.Value, head_size: int | None, random: np.random.Generator) -> Array:

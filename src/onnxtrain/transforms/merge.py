@@ -60,7 +60,7 @@ def merge(
 def _require_mergeable(linear: Linear, users: tuple[ir.Node, ...]) -> None:
     node = linear.node
     if len(users) > 1:
-        cause = "its weight is tied to another layer's"
+        cause = "its weight is tied to another layer's, or used in two branches"
     elif node.op_type != "MatMulNBits" and not _is_float(linear.weight, users[0]):
         cause = "its weight is quantized, and not for MatMulNBits"
     elif node.op_type == "MatMulNBits" and len(node.inputs) > 4 and node.inputs[4] is not None:

@@ -7,14 +7,13 @@ import onnx_ir as ir
 
 from onnxtrain.errors import listing
 from onnxtrain.graph import editing
-from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.transforms import lora as adapting
 from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.precision import HALF, widen
 from onnxtrain.transforms.unpack import unpack
-from onnxtrain.transforms.weights import choose
+from onnxtrain.transforms.weights import choose, expose_weights
 
 
 class Tuning:
@@ -29,28 +28,34 @@ class Tuning:
     ) -> None:
         self._base = model
         graph = model.graph
-        lift_constants(model)
-        editing.prune(graph)
+        expose_weights(model)
         weights = layer_weights(graph)
         if trainable is None:
             chosen = [] if lora else [weight for weight in weights if not weight.packed]
         else:
-            chosen = choose(weights, trainable)
+            chosen = choose(graph, weights, trainable)
         self.unpacked = [weight.name for weight in chosen if weight.packed]
         values = [unpack(graph, weight) if weight.packed else weight.value for weight in chosen]
         editing.prune(graph)
         self.weights = {name_of(v): w.name for v, w in zip(values, chosen, strict=True)}
         """The readable name of each trained weight, by its name in the graph."""
         self.adapters = adapting.choose_adapters(graph, lora) if lora else {}
+        fused = [w.name for w in weights if w.packed and w.users[0].op_type == "QAttention"]
+        self._passed_over = fused if lora else []
 
     def notice(self) -> str | None:
-        """What the user must be told: training a packed weight changes how it is stored."""
-        if not self.unpacked:
-            return None
-        return (
-            f"Training turns {len(self.unpacked)} packed weights into float ones, which stay "
-            f"float in the exported model: {listing(self.unpacked, 3)}."
-        )
+        """What the user would not expect of this choice of weights."""
+        notices = []
+        if self.unpacked:
+            notices.append(
+                f"Training turns {len(self.unpacked)} packed weights into float ones, which stay "
+                f"float in the exported model: {listing(self.unpacked, 3)}."
+            )
+        if self._passed_over:
+            notices.append(
+                f"QAttention takes no LoRA, so these get none: {listing(self._passed_over, 3)}."
+            )
+        return " ".join(notices) or None
 
     def initial_parameters(self, seed: int) -> dict[str, Array]:
         parameters = {}

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from onnxtrain.autodiff.driver import is_float
 from onnxtrain.autodiff.registry import PIECEWISE_CONSTANT, rule_for
 from onnxtrain.errors import OnnxTrainError, suggestion
+from onnxtrain.graph.editing import prune
+from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import name_of, tensor_of
 from onnxtrain.transforms.constants import Use, why_constant
 from onnxtrain.transforms.duplicates import separate_duplicates
@@ -53,11 +55,15 @@ class Weight:
         return [self.name, name_of(self.value), *(scopes if len(self.users) > 1 else [])]
 
 
-def weights_of(graph: ir.Graph) -> list[Weight]:
-    """Every weight in order of first use. Masks, tables and statistics are not weights.
+def expose_weights(model: ir.Model) -> None:
+    """Make each weight in use an initializer of its own. The model computes what it did."""
+    lift_constants(model)
+    prune(model.graph)
+    separate_duplicates(model.graph)
 
-    Weights that an exporter merged are first given initializers of their own, in `graph`.
-    """
+
+def weights_of(graph: ir.Graph) -> list[Weight]:
+    """Every weight in order of first use. Masks, tables and statistics are not weights."""
     found = [(value, uses) for value, uses, reason in _stored(graph) if reason is None]
     names = [readable_name(value, uses) for value, uses in found]
     taken = {name for name, (value, _) in zip(names, found, strict=True) if name == value.name}
@@ -81,15 +87,14 @@ def constants_of(graph: ir.Graph) -> dict[Weight, str]:
     }
 
 
-def choose(weights: Sequence[Weight], patterns: Sequence[str]) -> list[Weight]:
+def choose(graph: ir.Graph, weights: Sequence[Weight], patterns: Sequence[str]) -> list[Weight]:
     """The weights named by `all`, `last:N` or patterns, each of which must match something.
 
-    A constant of the same graph is chosen only by its exact name.
+    A constant of the graph is chosen only by its exact name.
     """
     names = {name_of(weight.value): weight.aliases for weight in weights}
-    graph = weights[0].value.graph if weights else None
-    others = set() if graph is None else set(patterns) & (graph.initializers.keys() - names)
-    constants = {c.name: c for c in constants_of(graph)} if graph is not None and others else {}
+    others = set(patterns) & (graph.initializers.keys() - names)
+    constants = {constant.name: constant for constant in constants_of(graph)} if others else {}
     chosen: set[str] = set()
     for pattern in patterns:
         if pattern == "all":
@@ -148,7 +153,6 @@ def is_head(name: str) -> bool:
 
 def _stored(graph: ir.Graph) -> Iterator[tuple[ir.Value, list[Use], str | None]]:
     """Each float or packed tensor in order of first use, its uses, and why it is no weight."""
-    separate_duplicates(graph)
     order = {node: index for index, node in enumerate(graph.all_nodes())}
     uses = {
         value: sorted(_real_uses(value), key=lambda use: order.get(use[0], 0))

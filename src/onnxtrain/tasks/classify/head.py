@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of
-from onnxtrain.graph.normalise import lift_constants, normalise
+from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.storage import name_of
 from onnxtrain.tasks.classify.encoder import IDS, MASK
 from onnxtrain.transforms.linears import linears_of
@@ -31,7 +31,6 @@ def add_head(model: ir.Model, classes: int, seed: int) -> list[str]:
     Tokens are pooled by their mean, which needs no pretrained pooler.
     """
     graph = model.graph
-    lift_constants(model)
     features = _features(model)
     dtype, dims = features.dtype, dims_of(features)
     if dims is None or not isinstance(dims[-1], int):

@@ -1,5 +1,6 @@
 """Fine-tuning an encoder to classify texts."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,6 @@ import onnx_ir as ir
 from onnxtrain.data.labelled import Example, Labelled
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
-from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.session import Session
@@ -23,6 +23,7 @@ from onnxtrain.tasks.settings import Settings
 from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.lora import LoRA
+from onnxtrain.transforms.weights import expose_weights
 
 _DEFAULT_MAX_LENGTH = 512
 _RATE, _LORA_RATE, _NEW_HEAD_RATE = 1e-4, 1e-3, 3e-3
@@ -33,7 +34,7 @@ class ClassifyTask:
     def __init__(self, encoder: Encoder, settings: Settings, observer: Observer) -> None:
         self._encoder, self._observer = encoder, observer
         model = encoder.model()
-        lift_constants(model)
+        expose_weights(model)
         packed = any(weight.packed for weight in layer_weights(model.graph))
         settings = with_defaults(settings, encoder).or_else(train="lora" if packed else "all")
         usual_rate = _LORA_RATE if settings.lora else _RATE
@@ -180,7 +181,7 @@ def _beside(head: Sequence[str], lora: LoRA | None, graph: ir.Graph) -> LoRA | N
     if lora is None or lora.targets is not None:
         return lora
     layers = [each.name for each in linears_of(graph) if name_of(each.weight) not in head]
-    return LoRA(rank=lora.rank, alpha=lora.alpha, targets=layers)
+    return dataclasses.replace(lora, targets=layers)
 
 
 def _numbers(rows: Sequence[Example], classes: Sequence[str]) -> Array:

@@ -50,7 +50,7 @@ class CausalLM:
         wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
         self._head = Program(graph.model, graph.head_inputs, [graph.losses], wrt)
         self._body.require_gradients([v for v in weights if v not in self._head.reached])
-        self._saved_per_token = sum(self._body.saved_bytes(2)) - sum(self._body.saved_bytes(1))
+        self._saved = [self._body.saved_bytes_per_token(length) for length in (0, 1)]
         if self.padded_because:
             self._require_causal()
 
@@ -83,7 +83,6 @@ class CausalLM:
 
     def _slices(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
         """Rows of like length go together, and never with rows that use other rotary tables."""
-        most = min(SLICE_TOKENS, SAVED_BYTES // max(self._saved_per_token, 1))
         switches = self._decoder.switch_lengths
         part: list[Row] = []
         for row in sorted(rows, key=lambda row: len(row.ids)):
@@ -91,19 +90,25 @@ class CausalLM:
             padded = len(lengths) * lengths[-1]
             tables = {bisect.bisect_left(switches, length) for length in lengths}
             size = padded if self.padded_because else max(sum(lengths), padded // 2)
-            if part and (size > most or len(tables) > 1 or self._decoder.takes_one_row):
+            full = size > SLICE_TOKENS or not self._fits(size, lengths[-1])
+            if part and (full or len(tables) > 1 or self._decoder.takes_one_row):
                 yield part
                 part = []
             part.append(row)
         yield part
+
+    def _fits(self, tokens: int, length: int) -> bool:
+        """Whether this many tokens can save their activations. Unfused attention saves scores."""
+        least, with_one_key = self._saved
+        return tokens * (least + length * (with_one_key - least)) <= SAVED_BYTES
 
     def _run(self, rows: Sequence[Row], smoothing: float, share: float | None) -> float:
         """The summed loss. `share` is each token's weight in the gradient, if one is wanted."""
         feeds, tokens, labels = self._batch(rows)
         keep = Keep.NOTHING
         if share is not None:
-            fits = sum(len(row.ids) for row in rows) * self._saved_per_token <= SAVED_BYTES
-            keep = Keep.ACTIVATIONS if fits else Keep.INPUTS
+            lengths = [len(row.ids) for row in rows]
+            keep = Keep.ACTIVATIONS if self._fits(sum(lengths), max(lengths)) else Keep.INPUTS
         outputs, tape = self._body.forward(feeds, self.parameters, keep)
         hidden = outputs[self._hidden]
         upstream, total = np.zeros_like(hidden), 0.0

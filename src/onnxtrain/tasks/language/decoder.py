@@ -85,13 +85,7 @@ class Decoder:
         for name in names:
             value = self.inputs[name]
             heads, width = self._cache_size(value)
-            # A window-sized cache must have its full size from the start.
-            windows = [
-                node.attributes["local_window_size"].as_int()
-                for node in value.consumers()
-                if node.attributes.get_int("sliding_window_cache")
-            ]
-            caches[name] = np.zeros((rows, heads, max(windows, default=0), width), _dtype(value))
+            caches[name] = np.zeros((rows, heads, empty_cache_length(value), width), _dtype(value))
         return caches
 
     def write(self, model: ir.Model, target: Path, vocabulary: int) -> None:
@@ -181,6 +175,16 @@ class Decoder:
         }
         search = {"max_length": self.context_length, "past_present_share_buffer": False}
         return {"model": model, "search": search}
+
+
+def empty_cache_length(cache: ir.Value) -> int:
+    """A window-sized cache must have its full size from the start."""
+    windows = [
+        node.attributes["local_window_size"].as_int()
+        for node in cache.consumers()
+        if node.attributes.get_int("sliding_window_cache")
+    ]
+    return max(windows, default=0)
 
 
 def _dtype(value: ir.Value) -> np.dtype[Any]:
