@@ -74,6 +74,13 @@ def test_writing_to_an_output_does_not_change_what_was_saved():
     np.testing.assert_allclose(pullback({"y": np.ones(3)})["x"], np.exp(x), rtol=1e-6)
 
 
+def test_repeated_indices_add_up_in_half_precision():
+    feeds = {"table": normal(3, 2).astype(np.float16), "ids": np.array([2, 0, 2])}
+    _, pullback = onnxtrain.vjp(graphs.model([node("Gather", "table,ids")], feeds), feeds, "table")
+    gradient = pullback({"y": [[1, 2], [3, 4], [5, 6]]})["table"]
+    assert gradient.dtype == np.float16 and gradient.tolist() == [[3, 4], [0, 0], [6, 8]]
+
+
 def test_an_output_left_out_costs_nothing(monkeypatch):
     x = normal(2, 4)
     nodes = [

@@ -193,6 +193,14 @@ class Tensor:
         over = self.builder.sizes(*axes)
         return self.op(operator, over, keepdims=int(keepdims), noop_with_empty_axes=1)
 
+    def scatter(self, indices: Tensor, updates: Tensor, axis: int = 0, how: str = "add") -> Tensor:
+        """`ScatterElements` with a reduction, for which the runtime has no half-precision kernel."""
+        wide = ir.DataType.FLOAT if self.dtype.itemsize < 4 else self.dtype
+        into, values = self.cast(wide), updates.cast(wide)
+        return into.op("ScatterElements", indices, values, axis=axis, reduction=how).cast(
+            self.dtype
+        )
+
     def where(self, chosen: Operand, otherwise: Operand) -> Tensor:
         """Choose by this boolean tensor. One of the choices must be a tensor."""
         typed = chosen if isinstance(chosen, Tensor) else otherwise

@@ -51,7 +51,7 @@ def _infer_plain(node: ir.Node, opset: int) -> None:
                 d if isinstance(d, int) else actual.get(d or "") for d in dims
             ]
         elif dims is not None:
-            dims = [None if index == 0 and _is_guess(node, d) else d for d in dims]
+            dims = [None if _is_guess(node, index, d) else d for d in dims]
             output.shape = ir.Shape(
                 [d if isinstance(d, int) else actual.get(d or "") or fresh_symbol() for d in dims]
             )
@@ -97,13 +97,13 @@ def value_info(value: ir.Value, name: str, symbols: dict[str, str]) -> onnx.Valu
     return info
 
 
-def _is_guess(node: ir.Node, dim: Dim | None) -> bool:
-    """Whether ONNX infers this size of the first output without proof."""
+def _is_guess(node: ir.Node, output: int, dim: Dim | None) -> bool:
+    """Whether ONNX infers this size without proof."""
     if node.op_type == "Einsum" and len(node.inputs) > 1:
         # A label gets the size of its first use, though a later operand may broadcast that.
         return isinstance(dim, str) or dim == 1
-    # Attention computes with a symbolic width as if it were zero.
-    return node.op_type == "Attention" and dim == 0
+    # Attention's widths and lengths are computed as if each symbol were zero.
+    return node.op_type == "Attention" and not node.domain and (output > 0 or dim == 0)
 
 
 def _infer_control_flow(node: ir.Node, opset: int) -> None:

@@ -29,4 +29,4 @@ def _cross_entropy_gradient(node: Node, dy: Tensor) -> Gradients:
     labels = labels.unsqueeze(-1)
     surplus = logits.op("Softmax", axis=-1) - smoothing / classes
     hit = (smoothing - 1).expand(labels.shape)
-    return surplus.op("ScatterElements", labels, hit, axis=-1, reduction="add") * dy.unsqueeze(-1)
+    return surplus.scatter(labels, hit, axis=-1) * dy.unsqueeze(-1)

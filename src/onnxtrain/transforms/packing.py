@@ -185,6 +185,4 @@ def _spread_gradient(node: Node, dy: Tensor) -> Gradients:
     repeated = dy.op("GatherND", repeat_slots).unsqueeze(0)
     trailing = node.builder.full(repeated.span(2, None).op("Shape"), 1, INT64)
     targets = repeat_tokens.reshape(1, repeat_tokens.size(0), trailing).expand(repeated.shape)
-    return dy.op("GatherND", owners).op(
-        "ScatterElements", targets, repeated, axis=1, reduction="add"
-    )
+    return dy.op("GatherND", owners).scatter(targets, repeated, axis=1)

@@ -9,7 +9,7 @@ from onnxtrain.autodiff.custom import with_rules_of_functions
 from onnxtrain.autodiff.driver import is_float
 from onnxtrain.autodiff.registry import UnsupportedError, function_body, rule_for
 from onnxtrain.graph import editing
-from onnxtrain.graph.dims import Dim, dims_of, fresh_symbol, known
+from onnxtrain.graph.dims import Dim, dims_of, known
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
@@ -33,7 +33,6 @@ def _rewrite_all(graph: ir.Graph, opset: int) -> None:
     while pending:
         node = pending.pop()
         infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
-        _forget_guesses(node)
         added = _rewrite(node, opset)
         if added is not None:
             pending += added[::-1]
@@ -53,23 +52,6 @@ def _rewrite(node: ir.Node, opset: int) -> list[ir.Node] | None:
             with contextlib.suppress(UnsupportedError):  # Reported if a gradient reaches the node.
                 return editing.rewrite(node, build, opset)
     return None
-
-
-def _forget_guesses(node: ir.Node) -> None:
-    """Drop the sizes that ONNX infers without proof."""
-    for index, output in enumerate(node.outputs):
-        dims = dims_of(output) or ()
-        if any(guesses := [_is_guess(node, index, dim) for dim in dims]):
-            pairs = zip(dims, guesses, strict=True)
-            output.shape = ir.Shape([fresh_symbol() if guess else dim for dim, guess in pairs])
-
-
-def _is_guess(node: ir.Node, output: int, dim: Dim) -> bool:
-    if node.op_type == "Einsum" and len(node.inputs) > 1:
-        # A label gets the size of its first use, though a later operand may broadcast that.
-        return isinstance(dim, str) or dim == 1
-    # Attention's widths and lengths are computed as if each symbol were zero.
-    return node.op_type == "Attention" and not node.domain and (output > 0 or dim == 0)
 
 
 def _inline_formula(node: ir.Node) -> editing.Rewrite | None:

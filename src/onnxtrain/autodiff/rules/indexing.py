@@ -15,17 +15,9 @@ def scatter_add(like: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Te
     before, after = like.span(None, axis), like.span(axis + 1 or None, None if axis != -1 else 0)
     before, after = (sizes.reduce("ReduceProd", 0) for sizes in (before, after))
     picked = builder.sizes(before, indices.op("Size").unsqueeze(0), after)
-    return (
-        builder.full(builder.sizes(before, like.size(axis), after), 0, updates.dtype)
-        .op(
-            "ScatterElements",
-            indices.cast(INT64).rows(0).unsqueeze(-1).expand(picked),
-            updates.reshape(picked),
-            axis=1,
-            reduction="add",
-        )
-        .reshape(like.shape)
-    )
+    zeros = builder.full(builder.sizes(before, like.size(axis), after), 0, updates.dtype)
+    places = indices.cast(INT64).rows(0).unsqueeze(-1).expand(picked)
+    return zeros.scatter(places, updates.reshape(picked), axis=1).reshape(like.shape)
 
 
 def numbered(x: Tensor) -> Tensor:
@@ -37,8 +29,7 @@ def moved_back(x: Tensor, dy: Tensor, move: Callable[[Tensor], Tensor]) -> Tenso
     """The gradient of any `move` that only copies elements: it is run on their numbers."""
     sources = move(numbered(x))
     zeros = x.builder.full(x.shape.reduce("ReduceProd", 0), 0, dy.dtype).unsqueeze(0)
-    sums = zeros.op("ScatterElements", sources.rows(0), dy.rows(0), axis=1, reduction="add")
-    return sums.reshape(x.shape)
+    return zeros.scatter(sources.rows(0), dy.rows(0), axis=1).reshape(x.shape)
 
 
 @gradient("Gather")
@@ -50,8 +41,7 @@ def gather(node: Node, dy: Tensor) -> Gradients:
 @gradient("GatherElements")
 def gather_elements(node: Node, dy: Tensor) -> Gradients:
     data, indices = node.inputs
-    axis = node.attribute("axis", 0)
-    return data.zeros_like().op("ScatterElements", indices, dy, axis=axis, reduction="add")
+    return data.zeros_like().scatter(indices, dy, node.attribute("axis", 0))
 
 
 @gradient("GatherND", "Compress")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
 from onnxtrain.autodiff.rules.indexing import moved_back
-from onnxtrain.autodiff.windows import count, summable
+from onnxtrain.autodiff.windows import count
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
 
 FLOAT = ir.DataType.FLOAT
@@ -18,7 +18,7 @@ _MOST_AXES = 5
 def resize(node: Node, dy: Tensor) -> Gradients:
     x, resizing = node.input(0), _Resizing(node)
     if node.attribute("mode", "nearest") == "nearest" and not resizing.roi:
-        return moved_back(x, summable(dy), resizing.again).cast(x.dtype)
+        return moved_back(x, dy, resizing.again)
     unchanged = x.shape.equals(dy.shape).cast(INT64).reduce("ReduceMin", 0)
     dx = dy.reshape(resizing.widened(dy.shape, 1)) if resizing.rank is None else dy
     for place, axis in enumerate(resizing.axes):

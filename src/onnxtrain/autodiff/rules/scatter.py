@@ -20,8 +20,7 @@ def scatter(node: Node, dy: Tensor) -> Gradients:
     targets = pick(numbered(data)).flat()
 
     def combine(start: Tensor, values: Tensor, how: str) -> Tensor:
-        flat = start.flat().op("ScatterElements", targets, values.flat(), reduction=how)
-        return flat.reshape(data.shape)
+        return start.flat().scatter(targets, values.flat(), how=how).reshape(data.shape)
 
     if reduction == "none":
         # Of several updates to one element, the last stays.
