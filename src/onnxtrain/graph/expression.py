@@ -194,7 +194,7 @@ class Tensor:
         return self.op(operator, over, keepdims=int(keepdims), noop_with_empty_axes=1)
 
     def scatter(self, indices: Tensor, updates: Tensor, axis: int = 0, how: str = "add") -> Tensor:
-        """`ScatterElements` with a reduction, for which the runtime has no half-precision kernel."""
+        """`ScatterElements` with a reduction, which the runtime lacks in half precision."""
         wide = ir.DataType.FLOAT if self.dtype.itemsize < 4 else self.dtype
         into, values = self.cast(wide), updates.cast(wide)
         return into.op("ScatterElements", indices, values, axis=axis, reduction=how).cast(

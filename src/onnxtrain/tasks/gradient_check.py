@@ -102,21 +102,24 @@ def _network(
     genai = path.with_name(GENAI_CONFIG)
     head_size = read_json(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
     feeds = read_inputs(inputs) if inputs else random_inputs(declared, head_size, random)
-    if (smooth := _without_rounding(model)) is not None:
-        observer.notify("The model rounds its activations, so it is checked without that rounding.")
-        model, graph = smooth, smooth.graph
     weights = layer_weights(graph)
+    smooth = _without_rounding(model)
+    if smooth or any(node.attributes.get_int("accuracy_level") == 4 for node in graph):
+        observer.notify(
+            "The model rounds its activations. It is checked without that rounding, so its "
+            "outputs differ from the stock runtime's."
+        )
     packed = {weight.value for weight in weights if weight.packed}
     layers = [linear.name for linear in linears_of(graph) if linear.weight in packed]
     adapted = any(".lora_A" in weight.name for weight in weights)
-    lora = LoRA(rank=2, alpha=2, targets=layers) if layers and not adapted else None
+    lora = LoRA(rank=2, alpha=2, targets=layers) if layers and not (adapted or smooth) else None
     floats = [name_of(weight.value) for weight in weights if not weight.packed]
     upstream = [] if floats or lora else [name for name, a in feeds.items() if a.dtype.kind == "f"]
     if not (floats or lora or upstream):
         raise OnnxTrainError(
             f"{path} has no float weight or input, so there is no gradient to check."
         )
-    return Network(model, floats, lora, input_gradients=upstream), feeds
+    return Network(smooth or model, floats, lora, input_gradients=upstream), feeds
 
 
 def _without_rounding(model: ir.Model) -> ir.Model | None:
