@@ -24,7 +24,8 @@ _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Identity"),
     *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "QuickGelu"),
 }
-PACKED_PRODUCTS = ("MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul")
+_FLOAT_PRODUCTS = ("MatMul", "FusedMatMul")
+PRODUCTS = (*_FLOAT_PRODUCTS, "MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul")
 _ALONG_ONE_AXIS = {
     *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization"),
     *("Split", "Concat"),
@@ -152,10 +153,11 @@ def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
     rank = len(moving[0])
     if rank < 3 or any(len(dims) != rank or dims[:2] != batch for dims in moving):
         return False
-    if node.op_type in ("MatMul", "Reshape", *PACKED_PRODUCTS) and node.inputs[1] in changing:
+    if node.op_type in ("Reshape", *PRODUCTS) and node.inputs[1] in changing:
         return False
-    if node.op_type == "MatMul":
-        return len(fixed[0] or ()) == 2
+    if node.op_type in _FLOAT_PRODUCTS:
+        turned = any(map(node.attributes.get_int, ("transA", "transBatchA")))
+        return len(fixed[0] or ()) == 2 and not turned
     if node.op_type == "Reshape":
         target = known(node.inputs[1])
         copies = not node.attributes.get_int("allowzero")
@@ -164,7 +166,7 @@ def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
     if node.op_type in _ALONG_ONE_AXIS:
         axis = node.attributes.get_int("axis", 0 if node.op_type == "Split" else -1)
         return alike and axis % rank >= 2
-    return node.op_type in PACKED_PRODUCTS or (alike and node.op_type in _ELEMENTWISE)
+    return node.op_type in PRODUCTS or (alike and node.op_type in _ELEMENTWISE)
 
 
 @formula(_SPREAD, _COLLECT, keep_kernel=True)

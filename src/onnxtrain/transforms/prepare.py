@@ -13,7 +13,8 @@ from onnxtrain.graph.dims import Dim, dims_of, known
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
-from onnxtrain.graph.walk import MICROSOFT, bodies
+from onnxtrain.graph.walk import bodies
+from onnxtrain.transforms.fusion import fuse
 from onnxtrain.transforms.straight_through import straight_through
 
 
@@ -66,16 +67,6 @@ def _expand_for_later_outputs(node: ir.Node) -> editing.Rewrite | None:
         return None
     used = [value for value in node.outputs[1:] if value.uses() or value.is_graph_output()]
     return function_body if any(map(is_float, used)) else None
-
-
-def _fuse_silu(node: ir.Node) -> editing.Rewrite | None:
-    if node.op_type != "Mul" or node.outputs[0].dtype != ir.DataType.FLOAT:
-        return None
-    gates = [_producer(node, 1 - index, "Sigmoid") for index in (0, 1)]
-    gated = [i for i, gate in enumerate(gates) if gate and gate.inputs[0] is node.inputs[i]]
-    if not gated:
-        return None
-    return lambda view: [view.input(gated[0]).op(f"{MICROSOFT}.QuickGelu", alpha=1.0)]
 
 
 def _look_up_first(node: ir.Node) -> editing.Rewrite | None:
@@ -137,7 +128,7 @@ _REWRITES: list[Callable[[ir.Node], editing.Rewrite | None]] = [
     straight_through,
     _inline_formula,
     _expand_for_later_outputs,
-    _fuse_silu,
+    fuse,
     _look_up_first,
     _give_heads_an_axis,
 ]

@@ -9,7 +9,7 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import annotate, require_known_operators
-from onnxtrain.graph.walk import free_values, nodes_for, per_call
+from onnxtrain.graph.walk import MICROSOFT, free_values, nodes_for, per_call
 from onnxtrain.tasks.language import branches
 from onnxtrain.tasks.language.decoder import IDS, LOGITS, MASK, POSITIONS
 from onnxtrain.transforms import packing
@@ -127,8 +127,8 @@ def _unflatten_head(model: ir.Model, ids: ir.Value, inputs: list[ir.Value]) -> N
 
 
 def _as_matmul(gemm: Node) -> list[Tensor]:
-    weight = gemm.input(1).transpose(1, 0) if gemm.attribute("transB", 0) else gemm.input(1)
-    y = gemm.input(0) @ weight
+    x, weight = gemm.input(0), gemm.input(1)
+    y = x.op(f"{MICROSOFT}.FusedMatMul", weight, transB=gemm.attribute("transB", 0))
     if (alpha := gemm.attribute("alpha", 1.0)) != 1:
         y = y * alpha
     bias = gemm.optional(2)
@@ -142,7 +142,7 @@ def _head_input(nodes: list[ir.Node], logits: ir.Value, inputs: list[ir.Value]) 
     for node in reversed(nodes):
         if frontier.isdisjoint(node.outputs):
             continue
-        multiplied |= node.op_type in ("MatMul", "Gemm", *packing.PACKED_PRODUCTS)
+        multiplied |= node.op_type in ("Gemm", *packing.PRODUCTS)
         frontier = frontier.difference(node.outputs) | changing.intersection(node.inputs)
         if multiplied and len(frontier) == 1:
             return frontier.pop()
