@@ -29,6 +29,10 @@ demo: $(READY)
 		--prompt "How much is a ticket for a grown-up?" \
 		--prompt "Is it all right to come with a dog?"
 
-bench: $(READY)
+$(VENV)/.bench: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	touch $@
+
+bench: $(VENV)/.bench
 	@test -n "$(E2E)" || { echo "Usage: make bench E2E=FOLDER (see docs/performance.md)"; exit 2; }
-	$(BIN)/python -m benchmarks.language $(E2E)
+	$(BIN)/python -m benchmarks "$(E2E)" $(OPTIONS)

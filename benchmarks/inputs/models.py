@@ -1,0 +1,89 @@
+"""Write one of the models into a folder: NAME TARGET [SOURCE]."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import onnx
+import torch
+import transformers
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from benchmarks.inputs.widening import widen
+from examples import resnet18
+from onnxtrain.tasks import convert
+from tests import reference, tiny_models
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def smol(target):
+    original = snapshot_download(SMOL, allow_patterns=["*.safetensors", "tok*", "*config.json"])
+    convert.build(Path(original), target)
+
+
+def smol_float(target, int4):
+    """The Transformers model that holds the int4 model's own weights."""
+    reference.transformers_model(SMOL, int4).save_pretrained(target)
+    transformers.AutoTokenizer.from_pretrained(int4).save_pretrained(target)
+
+
+def minilm(target):
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    shutil.copyfile(file, target / "model.onnx")
+
+
+def resnet(target):
+    onnx.save(resnet18.load(), target / "model.onnx")
+
+
+def phi3(target):
+    with tempfile.TemporaryDirectory() as scratch:
+        widen(build_phi3(Path(scratch), heads=2, layers=32), target, 16)
+
+
+def build_phi3(folder, heads, layers):
+    """A random int4 model in Phi-3-mini's proportions, which has 32 heads and 32 layers."""
+    config = transformers.Phi3Config(
+        vocab_size=32064,
+        hidden_size=96 * heads,
+        intermediate_size=256 * heads,
+        num_attention_heads=heads,
+        num_hidden_layers=layers,
+        sliding_window=2047,
+        **_SPECIAL_TOKENS,
+    )
+    _save_random(config, folder / "float")
+    convert.build(folder / "float", folder / "int4")
+    return folder / "int4"
+
+
+def llama_float(target):
+    """With BLOOM's vocabulary, and a head that is tied to the embedding, as BLOOM's is."""
+    config = transformers.LlamaConfig(
+        vocab_size=250_880,
+        hidden_size=1024,
+        intermediate_size=2816,
+        num_attention_heads=16,
+        num_hidden_layers=4,
+        tie_word_embeddings=True,
+        **_SPECIAL_TOKENS,
+    )
+    _save_random(config, target)
+
+
+def llama(target, original):
+    convert.build(original, target, "fp32")
+
+
+def _save_random(config, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny_models.make_tokenizer().save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    makers = (smol, smol_float, minilm, resnet, phi3, llama_float, llama)
+    {maker.__name__: maker for maker in makers}[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -1,0 +1,206 @@
+"""What is measured. A command's `{name}` is a path in the workspace, made on first use."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    label: str
+    command: str
+    scored: bool = False
+    """Whether its trained model gets a validation loss."""
+
+    @property
+    def ours(self):
+        return self.name.startswith("onnxtrain")
+
+    @property
+    def is_finetune(self):
+        return self.command.startswith(_FINETUNE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    name: str
+    title: str
+    contenders: tuple[Contender, ...]
+    baseline: str
+    """The contender that the ratios are against."""
+    steps: int
+    warmup: int = 1
+    """The first steps, which no contender's speed includes."""
+    rounds: int = 2
+    unit: str = "tokens"
+    same_losses_as: str | None = None
+    """The row whose losses onnxtrain should repeat here."""
+    operations: float | None = None
+    """The arithmetic that a step needs, where its share of the SGEMM peak is wanted."""
+
+
+_FINETUNE = "{python} -m onnxtrain finetune"
+
+
+def _ours(arguments, variant=None, label="onnxtrain", scored=False):
+    command = f"{_FINETUNE} {arguments} --valid none --no-shuffle --schedule constant"
+    return Contender(f"onnxtrain-{variant}" if variant else "onnxtrain", label, command, scored)
+
+
+def _worker(name, label, command, scored=False):
+    return Contender(name, label, f"{{python}} -m benchmarks.workers.{command}", scored)
+
+
+def _peft(name, label, arguments, scored=False):
+    return _worker(name, label, f"peft_lora {arguments}", scored)
+
+
+def _text(rows, length):
+    return f"--data {{text}} --batch-size {rows} --max-length {length}"
+
+
+def smol_operations(rows, length):
+    """The multiplications and additions in the matrix products of a LoRA step on SmolLM2-135M.
+
+    A frozen weight takes part in two products and a trained one in three. Attention counts only
+    its causal half, and nothing that is recomputed counts.
+    """
+    layers, width, keys, inner, vocabulary, rank = 30, 576, 192, 1536, 49152, 16
+    linears = [(width, width)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
+    frozen = sum(a * b for a, b in linears)
+    trained = sum(rank * (a + b) for a, b in linears)
+    attention = width * length
+    block = 2 * frozen + 3 * trained + 3 * attention
+    return 2 * rows * (length * layers * block + (length - 1) * 2 * width * vocabulary)
+
+
+_CHATS = "--data {train} --batch-size 8"
+_SMOOTH = "--label-smoothing 0.1"
+
+ROWS = (
+    Row(
+        name="e2e",
+        title="SmolLM2-135M int4, LoRA 16, chats in batches of 8",
+        contenders=(
+            _ours(f"{{smol}} {_CHATS}", scored=True),
+            _peft("peft", "PEFT fp32", f"{{smol_float}} {_CHATS}", scored=True),
+            _peft("peft-tuned", "PEFT tuned", f"{{smol_float}} {_CHATS} --tuned"),
+            _peft("peft-nf4", "PEFT, bitsandbytes NF4", f"{{smol_float}} {_CHATS} --nf4"),
+            _peft(
+                "peft-compile",
+                "PEFT tuned, torch.compile",
+                f"{{smol_float}} {_CHATS} --tuned --compile {{compiled}}",
+            ),
+        ),
+        baseline="peft",
+        steps=4,
+    ),
+    Row(
+        name="capped",
+        title="The same chats in little memory",
+        contenders=(
+            _ours(f"{{smol}} {_CHATS} --max-memory 500MB", label="onnxtrain, 500MB cap"),
+            _peft(
+                "peft-checkpointing",
+                "PEFT, checkpointing",
+                f"{{smol_float}} {_CHATS} --checkpointing",
+            ),
+        ),
+        baseline="peft-checkpointing",
+        steps=4,
+        same_losses_as="e2e",
+    ),
+    Row(
+        name="text",
+        title="SmolLM2-135M int4, LoRA 16, 2 x 256 tokens of plain text",
+        contenders=(
+            _ours(f"{{smol}} {_text(2, 256)}"),
+            _peft("peft", "PEFT fp32", f"{{smol_float}} {_text(2, 256)}"),
+            _peft(
+                "peft-compile",
+                "PEFT tuned, torch.compile",
+                f"{{smol_float}} {_text(2, 256)} --tuned --compile {{compiled}}",
+            ),
+        ),
+        baseline="peft",
+        steps=4,
+        operations=smol_operations(2, 256),
+    ),
+    Row(
+        name="minilm",
+        title="MiniLM, all weights, AdamW, 8 x 128 tokens",
+        contenders=(
+            _worker("onnxtrain", "onnxtrain", "module minilm {minilm}"),
+            _worker("pytorch", "PyTorch", "pytorch minilm"),
+            Contender(
+                "old-runtime",
+                "onnxruntime-training 1.19.2",
+                "{old_runtime}/bin/python -m benchmarks.workers.old_runtime {old_artifacts}",
+            ),
+        ),
+        baseline="pytorch",
+        steps=10,
+        warmup=2,
+    ),
+    Row(
+        name="resnet",
+        title="ResNet-18, all weights, AdamW, 8 x 224 x 224",
+        contenders=(
+            _worker("onnxtrain", "onnxtrain", "module resnet {resnet}"),
+            _worker("pytorch", "PyTorch", "pytorch resnet"),
+            _worker("pytorch-nhwc", "PyTorch, channels last", "pytorch resnet --channels-last"),
+        ),
+        baseline="pytorch",
+        steps=8,
+        warmup=2,
+        unit="images",
+    ),
+    Row(
+        name="phi3",
+        title="Phi-3-mini's shape, random int4, LoRA 16, 512 tokens",
+        contenders=(
+            _ours(f"{{phi3}} {_text(1, 512)}"),
+            _ours(f"{{phi3}} {_text(1, 512)} --max-memory 2GB", "2gb", "onnxtrain, 2GB cap"),
+        ),
+        baseline="onnxtrain",
+        steps=1,
+        warmup=0,
+        rounds=1,
+    ),
+    Row(
+        name="vocabulary",
+        title="A float Llama with 250,880 tokens, LoRA 16, label smoothing",
+        contenders=(
+            _ours(f"{{llama}} {_text(4, 256)} {_SMOOTH}", "4", "onnxtrain, 4 x 256"),
+            _ours(f"{{llama}} {_text(16, 256)} {_SMOOTH}", "16", "onnxtrain, 16 x 256"),
+            _peft("peft", "PEFT, 4 x 256", f"{{llama_float}} {_text(4, 256)} {_SMOOTH}"),
+        ),
+        baseline="peft",
+        steps=1,
+        warmup=0,
+        rounds=1,
+    ),
+    Row(
+        name="file-size",
+        title="SmolLM2-135M int4, by the size of the data file",
+        contenders=(
+            _ours("{smol} --data {train}", "1x", "onnxtrain, the chats"),
+            _ours("{smol} --data {tenfold}", "10x", "onnxtrain, ten times the chats"),
+        ),
+        baseline="onnxtrain-1x",
+        steps=1,
+        warmup=0,
+        rounds=1,
+    ),
+    Row(
+        name="length",
+        title="SmolLM2-135M int4, by the length of one row",
+        contenders=tuple(
+            _ours(f"{{smol}} {_text(1, length)}", length, f"onnxtrain, {length:,} tokens")
+            for length in (512, 1024, 2048, 4096)
+        ),
+        baseline="onnxtrain-512",
+        steps=1,
+        warmup=0,
+        rounds=1,
+    ),
+)
