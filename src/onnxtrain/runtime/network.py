@@ -1,6 +1,6 @@
 """A model's parameters and its program for each mode: what a `Module` and a task both train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,10 @@ class _Mode:
 
 
 class Network:
-    """Takes over `model`, which should be a private copy. The options are `Module`'s."""
+    """Takes over `model`, which should be a private copy. The options are `Module`'s.
+
+    `rewrite` may edit each mode's prepared graph, given the parameters and buffers.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Network:
         loss: objectives.Loss | ModelLike | None = None,
         input_gradients: Sequence[str] = (),
         seed: int = 0,
+        rewrite: Callable[[ir.Model, Mapping[str, Array]], None] | None = None,
     ) -> None:
         expose_weights(model)
         statistics = modes.for_inference(model.graph)
@@ -56,6 +60,7 @@ class Network:
             if (value := model.graph.initializers.get(name)) is not None
         }
         self._loss, self._upstream, self._seed = loss, input_gradients, seed
+        self._rewrite = rewrite
         self._has_modes = modes.has_modes(model.graph)
         self._modes: dict[bool, _Mode] = {}
         self._mode(training=True)
@@ -104,6 +109,8 @@ class Network:
             self.tuning.training_model(self.parameters), {*self.parameters, *self.buffers}
         )
         graph = model.graph
+        if self._rewrite is not None:
+            self._rewrite(model, self.parameters | self.buffers)
         if self._loss is not None:
             objectives.attach(model, self._loss)
         state = {*self.parameters, *self.buffers}

@@ -4,7 +4,8 @@ Only attention looks across tokens. Everything else runs on a flat list of disti
 `[1, tokens, ...]`, with an index map on each side of attention.
 """
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,23 +14,22 @@ import onnx_ir as ir
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import Dims, dims_of, fresh_symbol, known
-from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
-from onnxtrain.graph.inference import infer
+from onnxtrain.graph.expression import END, INT64, Builder, Node, Tensor
+from onnxtrain.graph.inference import annotate, infer
 from onnxtrain.graph.storage import Array
-from onnxtrain.graph.walk import INTERNAL, label_of, nodes_for, per_call, reads
+from onnxtrain.graph.walk import INTERNAL, label_of, made_by, nodes_for, per_call, reads
 
 _SPREAD, _COLLECT = f"{INTERNAL}.Spread", f"{INTERNAL}.Collect"
 _MAPS = ("packing/slots", "packing/owners", "packing/repeat_slots", "packing/repeat_tokens")
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Identity"),
     *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "QuickGelu"),
 }
+_ROUNDS_TOGETHER = "DynamicQuantizeMatMul"
 _FLOAT_PRODUCTS = ("MatMul", "FusedMatMul")
-PRODUCTS = (*_FLOAT_PRODUCTS, "MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul")
-_ALONG_ONE_AXIS = {
-    *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization"),
-    *("Split", "Concat"),
-}
+PRODUCTS = (*_FLOAT_PRODUCTS, "MatMulNBits", "MatMulBnb4", _ROUNDS_TOGETHER)
+NORMS = ("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization")
+_ALONG_ONE_AXIS = {*NORMS, "Split", "Concat"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,14 @@ def map_tokens(rows: Sequence[Array], *, share: bool) -> TokenMap:
     return TokenMap(tokens, dict(zip(_MAPS, maps, strict=True)))
 
 
+def map_real_tokens(mask: Array) -> dict[str, Array]:
+    """The feeds that `drop_padding` asks for, given a `[rows, length]` mask."""
+    owners = np.argwhere(mask).astype(np.int64)
+    slots = np.zeros((*mask.shape, 2), np.int64)
+    slots[mask != 0, 1] = np.arange(len(owners))
+    return dict(zip(_MAPS, (slots, owners[None]), strict=False))
+
+
 def obstacle(
     nodes: Sequence[ir.Node], tokens: ir.Value, inputs: Collection[ir.Value], *, exact: bool = True
 ) -> str | None:
@@ -76,7 +84,7 @@ def obstacle(
         if carrying.isdisjoint(reads(node)) or node.op_type == "Shape":
             continue
         others = changing.intersection(reads(node)) - carrying
-        if (exact and node.op_type == "DynamicQuantizeMatMul") or not (
+        if (exact and node.op_type == _ROUNDS_TOGETHER) or not (
             _is_causal(node, changing) or (not others and _is_tokenwise(node, changing, batch))
         ):
             return f"{node.op_type} ({label_of(node)}) may look across tokens"
@@ -91,13 +99,9 @@ def pack(
 
     Returns the graph's new inputs, which `map_tokens` feeds.
     """
-    graph, opset = model.graph, editing.opset_of(model)
     batch = (dims_of(start) or ())[:2]
-    repeats, count = fresh_symbol(), fresh_symbol()
-    shapes = [(*batch, 2), (1, count, 2), (repeats, 2), (repeats,)]
-    maps = [ir.val(name, INT64, shape) for name, shape in zip(_MAPS, shapes, strict=True)]
-    graph.inputs.extend(maps)
-    nodes = nodes_for([result], {*inputs, start}, pace=graph)
+    maps = _add_maps(model.graph, batch, share=True)
+    nodes = nodes_for([result], {*inputs, start}, pace=model.graph)
     changing = per_call(nodes, {*inputs, start})
     carrying, tokenwise = {start}, set()
     for node in nodes:
@@ -105,12 +109,62 @@ def pack(
             carrying.update(node.outputs)
             if _is_tokenwise(node, changing, batch):
                 tokenwise.add(node)
+    _run_flat(model, nodes, tokenwise, carrying, maps)
+    return maps
 
+
+def drop_padding(
+    model: ir.Model, tokenwise: Collection[ir.Node], inputs: Collection[ir.Value]
+) -> None:
+    """Run these nodes flat, in a graph whose `[rows, length]` inputs share no tokens.
+
+    The caller has shown that padded positions cannot reach the outputs.
+    """
+    graph, opset = model.graph, editing.opset_of(model)
+    batch = (fresh_symbol(), fresh_symbol())
+    for value in inputs:
+        value.shape = ir.Shape(batch)
+    maps = _add_maps(graph, batch, share=False)
+    flat = set(made_by(tokenwise))
+    for node in list(graph):
+        if node.op_type == "Shape" and node.inputs[0] in flat:
+            editing.rewrite(node, functools.partial(_shape_as_rows, slots=maps[0]), opset)
+    nodes = [node for node in graph if node.op_type != "Shape"]
+    moving = per_call(list(graph), inputs)
+    annotate(graph, opset)
+    _run_flat(model, nodes, tokenwise, moving, maps)
+    # Each spread value has the batch's own sizes, which spares backward from undoing broadcasts.
+    annotate((node for node in graph if node.domain != INTERNAL), opset)
+
+
+def acts_on_features(node: ir.Node, changing: Container[ir.Value]) -> bool:
+    """Whether the node treats tokens alone and alike, if what changes is `[rows, length, n]`."""
+    if node.op_type == "Dropout":
+        return not any(value in changing for value in node.inputs[1:])
+    return node.op_type not in ("Reshape", _ROUNDS_TOGETHER) and _keeps_to_token(node, changing, 3)
+
+
+def _add_maps(graph: ir.Graph, batch: Dims, *, share: bool) -> list[ir.Value]:
+    repeats, count = fresh_symbol(), fresh_symbol()
+    shapes = [(*batch, 2), (1, count, 2), *([(repeats, 2), (repeats,)] if share else [])]
+    maps = [ir.val(name, INT64, shape) for name, shape in zip(_MAPS, shapes, strict=False)]
+    graph.inputs.extend(maps)
+    return maps
+
+
+def _run_flat(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    tokenwise: Collection[ir.Node],
+    carrying: Container[ir.Value],
+    maps: Sequence[ir.Value],
+) -> None:
+    graph, opset = model.graph, editing.opset_of(model)
     flat = {value for node in tokenwise for value in node.outputs}
     other_layout: dict[ir.Value, ir.Value] = {}
     for node in nodes:
         for index, value in enumerate(node.inputs):
-            if value in carrying and value is not None and (value in flat) != (node in tokenwise):
+            if value is not None and value in carrying and (value in flat) != (node in tokenwise):
                 if value not in other_layout:
                     builder = Builder(opset)
                     moved = _move(Tensor(builder, value), maps, to_rows=value in flat)
@@ -119,7 +173,13 @@ def pack(
                 node.replace_input_with(index, other_layout[value])
         if node in tokenwise:
             infer(node, opset)
-    return maps
+
+
+def _shape_as_rows(node: Node, slots: ir.Value) -> list[Tensor]:
+    """The shape that a flat value would have in rows, without spreading it to find out."""
+    batch = Tensor(node.builder, slots).op("Shape", end=2)
+    whole = node.builder.sizes(batch, node.input(0).size(2))
+    return [whole.slice(0, node.attribute("start", 0), node.attribute("end", END))]
 
 
 def _move(x: Tensor, maps: Sequence[ir.Value], *, to_rows: bool) -> Tensor:
@@ -149,10 +209,14 @@ def _is_causal(node: ir.Node, changing: set[ir.Value]) -> bool:
 def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
     """Whether the node treats each token of `[rows, length, ...]` alone, and all alike."""
     moving = [dims_of(value) or () for value in reads(node) if value in changing]
-    fixed = [dims_of(value) for value in reads(node) if value not in changing]
     rank = len(moving[0])
     if rank < 3 or any(len(dims) != rank or dims[:2] != batch for dims in moving):
         return False
+    return _keeps_to_token(node, changing, rank)
+
+
+def _keeps_to_token(node: ir.Node, changing: Container[ir.Value], rank: int) -> bool:
+    fixed = [dims_of(value) for value in reads(node) if value not in changing]
     if node.op_type in ("Reshape", *PRODUCTS) and node.inputs[1] in changing:
         return False
     if node.op_type in _FLOAT_PRODUCTS:
@@ -166,7 +230,7 @@ def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
     if node.op_type in _ALONG_ONE_AXIS:
         axis = node.attributes.get_int("axis", 0 if node.op_type == "Split" else -1)
         return alike and axis % rank >= 2
-    return node.op_type in PRODUCTS or (alike and node.op_type in _ELEMENTWISE)
+    return node.op_type in PRODUCTS or (alike and node.op_type in ELEMENTWISE)
 
 
 @formula(_SPREAD, _COLLECT, keep_kernel=True)
@@ -183,7 +247,10 @@ def _collect_gradient(node: Node, dy: Tensor) -> Gradients:
 @gradient(_SPREAD)
 def _spread_gradient(node: Node, dy: Tensor) -> Gradients:
     # No real token attends to padding, so only owners and repeats have a gradient to give.
-    _, _, owners, repeat_slots, repeat_tokens = node.inputs
+    _, _, owners, *repeats = node.inputs
+    if not repeats:
+        return dy.op("GatherND", owners)
+    repeat_slots, repeat_tokens = repeats
     repeated = dy.op("GatherND", repeat_slots).unsqueeze(0)
     trailing = node.builder.full(repeated.span(2, None).op("Shape"), 1, INT64)
     targets = repeat_tokens.reshape(1, repeat_tokens.size(0), trailing).expand(repeated.shape)

@@ -16,11 +16,16 @@ from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.tasks.model_folder import ModelFolder, fingerprint
+from onnxtrain.transforms.packing import map_real_tokens
+
+Slice = tuple[list[int], dict[str, Array]]
 
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 _SLICE_TOKENS = 2048
 _SLICE_COST = 160
 """What one more slice costs, in tokens: mostly its own copy of every weight's gradient."""
+_SCORES_PER_TOKEN = 1024
+"""About how many pairs of positions cost attention as much as one token costs the layers."""
 
 
 class Encoder:
@@ -44,6 +49,14 @@ class Encoder:
             folder.config("tokenizer_config.json").get("model_max_length"),
         ]
         self.longest: float = min(filter(None, limits), default=math.inf)
+        self.slice_tokens = _SLICE_TOKENS
+        """The most tokens that a slice computes, unless one row has more."""
+
+    def needs_padding(self) -> str | None:
+        """Why the inputs alone rule out running on the real tokens only, if they do."""
+        if MASK not in self._inputs:
+            return f"the model takes no {MASK}"
+        return "the model's inputs have fixed sizes" if self._rows or self._length else None
 
     def model(self) -> ir.Model:
         """A private copy of the graph."""
@@ -60,14 +73,18 @@ class Encoder:
     def fingerprint(self) -> str:
         return fingerprint([self.folder.graph, *self._model.meta["weight_files"]])
 
-    def slices(self, rows: Sequence[Array]) -> Iterator[tuple[list[int], dict[str, Array]]]:
-        """Inputs for rows of like length, with those rows' places. Filler rows may follow them."""
+    def slices(self, rows: Sequence[Array], *, packed: bool = False) -> Iterator[Slice]:
+        """Inputs for rows of like length, with those rows' places. Filler rows may follow them.
+
+        A `packed` model computes padding in attention only, and takes maps of the real tokens.
+        """
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        ends = self._cheapest_ends([len(rows[index]) for index in order])
+        ends = self._cheapest_ends([len(rows[index]) for index in order], packed)
         for start, end in itertools.pairwise([0, *ends]):
             places = order[start:end]
             filler = places[:1] * ((self._rows or len(places)) - len(places))
-            yield places, self._feeds([rows[index] for index in places + filler])
+            feeds = self.feeds([rows[index] for index in places + filler])
+            yield places, feeds | map_real_tokens(feeds[MASK]) if packed else feeds
 
     def write(self, model: ir.Model, classes: Sequence[str], target: Path) -> None:
         self.folder.copy_companions(target)
@@ -77,23 +94,7 @@ class Encoder:
         config["label2id"] = {label: index for index, label in enumerate(classes)}
         write_json(target / "config.json", config)
 
-    def _cheapest_ends(self, lengths: Sequence[int]) -> list[int]:
-        """Where to cut sorted rows, weighing padding against the cost of a slice."""
-        best: list[tuple[int, list[int]]] = [(0, [])]
-        for end, longest in enumerate(lengths, 1):
-            width = self._length or longest
-            most = self._rows or max(1, _SLICE_TOKENS // width)
-            # Without a mask, padding would change a row's result.
-            starts = [
-                start
-                for start in range(max(0, end - most), end)
-                if MASK in self._inputs or self._length or lengths[start] == longest
-            ]
-            cost, start = min((best[s][0] + (end - s) * width + _SLICE_COST, s) for s in starts)
-            best.append((cost, [*best[start][1], end]))
-        return best[-1][1]
-
-    def _feeds(self, rows: Sequence[Array]) -> dict[str, Array]:
+    def feeds(self, rows: Sequence[Array]) -> dict[str, Array]:
         lengths = np.array([len(row) for row in rows])
         mask = np.arange(self._length or lengths.max()) < lengths[:, None]
         ids = np.full(mask.shape, self.config.get("pad_token_id") or 0)
@@ -103,3 +104,23 @@ class Encoder:
             name: feeds[name].astype((value.dtype or ir.DataType.INT64).numpy())
             for name, value in self._inputs.items()
         }
+
+    def _cheapest_ends(self, lengths: Sequence[int], packed: bool) -> list[int]:
+        """Where to cut sorted rows, weighing padding against the cost of a slice."""
+        before = [0, *itertools.accumulate(lengths)]
+        best: list[tuple[float, list[int]]] = [(0, [])]
+        for end, longest in enumerate(lengths, 1):
+            width = self._length or longest
+            # Attention still works on padded rows, which may take up twice the budget.
+            most = self._rows or max(1, self.slice_tokens * (2 if packed else 1) // width)
+            # Without a mask, padding would change a row's result.
+            starts = [
+                start
+                for start in range(max(0, end - most), end)
+                if MASK in self._inputs or self._length or lengths[start] == longest
+                if not packed or before[end] - before[start] <= max(self.slice_tokens, longest)
+            ]
+            row = width * width / _SCORES_PER_TOKEN if packed else width
+            cost, start = min((best[s][0] + (end - s) * row + _SLICE_COST, s) for s in starts)
+            best.append((cost, [*best[start][1], end]))
+        return best[-1][1]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.session import Session
-from onnxtrain.tasks.classify.encoder import Encoder
+from onnxtrain.tasks.classify.encoder import Encoder, Slice
 from onnxtrain.tasks.classify.head import LOGITS, add_head, classes_of_head
+from onnxtrain.tasks.classify.unpadding import Unpadding
 from onnxtrain.tasks.corpus import Corpus, Selection
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
@@ -31,7 +32,9 @@ _SCORED_TOGETHER = 128
 
 
 class ClassifyTask:
-    def __init__(self, encoder: Encoder, settings: Settings, observer: Observer) -> None:
+    def __init__(
+        self, encoder: Encoder, settings: Settings, observer: Observer, *, pack: bool = True
+    ) -> None:
         self._encoder, self._observer = encoder, observer
         model = encoder.model()
         expose_weights(model)
@@ -43,7 +46,12 @@ class ClassifyTask:
         self.corpus = Corpus(settings, self._read, observer)
         head = self._choose_classes(model)
         lora = _beside(head, settings.lora, model.graph)
-        self._network = Network(model, [*settings.trainable, *head], lora, seed=settings.seed)
+        unpadding = Unpadding(encoder, self.corpus.train[0].ids) if pack else None
+        trainable = [*settings.trainable, *head]
+        self._network = Network(model, trainable, lora, seed=settings.seed, rewrite=unpadding)
+        self.padded_because = unpadding.padded_because if unpadding else "packing is turned off"
+        if because := self.padded_because:
+            observer.notify(f"Rows are computed with their padding, which is slower: {because}.")
         self.tuning, self.buffers = self._network.tuning, self._network.buffers
         self.parameters, self.gradients = self._network.parameters, self._network.gradients
         self.lr_scales = dict.fromkeys(head, _NEW_HEAD_RATE / usual_rate)
@@ -65,7 +73,7 @@ class ClassifyTask:
         assert self._classes is not None
         self._network.reseed(step)
         labels, total = _numbers(rows, self._classes), 0.0
-        for places, feeds in self._encoder.slices([row.ids for row in rows]):
+        for places, feeds in self._slices([row.ids for row in rows]):
             outputs, saved = self._network.forward(feeds, training=True)
             logits, smoothing = outputs[LOGITS], self.settings.label_smoothing
             log_p = _log_softmax(logits[: len(places)])
@@ -79,11 +87,14 @@ class ClassifyTask:
 
     def validate(self, rows: Selection[Example]) -> dict[str, float]:
         assert self._classes is not None
-        return score(self._encoder, self._network.predict, self._classes, rows, self._observer)
+        return score(self._slices, self._network.predict, self._classes, rows, self._observer)
 
     def write(self, target: Path) -> None:
         assert self._classes is not None
         self._encoder.write(self._network.deployed(), self._classes, target)
+
+    def _slices(self, rows: Sequence[Array]) -> Iterator[Slice]:
+        return self._encoder.slices(rows, packed=self.padded_because is None)
 
     def _read(self, path: Path) -> Labelled:
         return read_labelled(self._encoder, self.settings, self._classes, path)
@@ -156,11 +167,13 @@ def score_shipped(
     encoder: Encoder, rows: Selection[Example], observer: Observer
 ) -> dict[str, float]:
     """On the stock runtime, as the model would be deployed."""
-    return score(encoder, Session(encoder.folder.graph).run, classes_of(encoder), rows, observer)
+    return score(
+        encoder.slices, Session(encoder.folder.graph).run, classes_of(encoder), rows, observer
+    )
 
 
 def score(
-    encoder: Encoder,
+    slices: Callable[[Sequence[Array]], Iterator[Slice]],
     predict: Callable[[Mapping[str, Array]], Mapping[str, Array]],
     classes: Sequence[str],
     rows: Selection[Example],
@@ -169,7 +182,7 @@ def score(
     loss, right = 0.0, 0
     for group in rows.groups(_SCORED_TOGETHER, "Scoring", observer):
         labels = _numbers(group, classes)
-        for places, feeds in encoder.slices([row.ids for row in group]):
+        for places, feeds in slices([row.ids for row in group]):
             log_p = _log_softmax(predict(feeds)[LOGITS][: len(places)])
             loss -= float(log_p[np.arange(len(places)), labels[places]].sum())
             right += int((log_p.argmax(-1) == labels[places]).sum())
