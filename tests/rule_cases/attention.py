@@ -1,6 +1,7 @@
 """Cases for fused attention and rotary embedding."""
 
 import numpy as np
+import torch
 from graphs import MICROSOFT
 
 from rule_cases.case import Case, Const, ints, normal
@@ -43,6 +44,15 @@ def rotary(note, x, positions, half, **attributes):
     return Case(f"{MICROSOFT}.RotaryEmbedding", inputs, attributes, note=note)
 
 
+def _causal(q, k, v, last):
+    y = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, torch.arange(k.shape[2]) <= last, scale=0.5, enable_gqa=True
+    )
+    return y.transpose(1, 2).flatten(2)
+
+
+_HEADS = [normal(2, count, 3, 4) for count in (HEADS, SHARED, SHARED)]
+_LAST = ints(0, 1, 2).reshape(1, 1, 3, 1)
 _POSITIONS = ints([0, 1, 2], [5, 3, 4])
 _KEYS = ints([1, 1, 1, 1], [1, 0, 1, 0], dtype=np.int32)
 
@@ -70,6 +80,7 @@ CASES = [
     grouped(
         "next token, positions", lengths=(4, 2), new=1, past=3, half=8, positions=ints([7], [2])
     ),
+    grouped("spare slots", lengths=(3, 2), new=1, past=5, bias=normal(1, HEADS, 1, 3)),
     grouped("later prompt", lengths=(5,), new=2, past=3, half=8, local_window_size=3),
     grouped(
         "everything",
@@ -91,6 +102,7 @@ CASES = [
     multi_head("full mask", mask=np.stack([_KEYS, _KEYS[::-1], _KEYS], 1)),
     multi_head("attention bias", attention_bias=normal(1, 2, 3, 4)),
     multi_head("cache", keys=3, past=2, unidirectional=1),
+    Case("onnxtrain.Attend", [*_HEADS, _LAST], {"scale": 0.5}, reference=_causal),
     rotary("hidden", normal(2, 3, 16), _POSITIONS, 4),
     rotary("heads, interleaved", normal(2, 2, 3, 8), _POSITIONS, 4, interleaved=1),
     rotary("partial", normal(2, 3, 16), _POSITIONS, 2, rotary_embedding_dim=4, num_heads=2),

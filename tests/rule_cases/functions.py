@@ -28,6 +28,14 @@ CASES = [
         opset=23,
         **_RANKED,
     ),
+    Case(
+        "Attention",
+        [*_QKV, ~_ONE_ROW_HIDDEN],
+        {"is_causal": 1},
+        note="a row masked up to its own place",
+        opset=24,
+        **_RANKED,
+    ),
     Case("AffineGrid", [normal(2, 2, 3), Const(ints(2, 1, 3, 2))]),
     Case("AffineGrid", [normal(1, 3, 4), ints(1, 1, 2, 3, 2)], {"align_corners": 1}),
     *(

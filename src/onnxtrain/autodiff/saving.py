@@ -10,7 +10,7 @@ _CHEAP = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Where", "Cast"),
     *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "FastGelu", "QuickGelu"),
     *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", "ReduceMean"),
-    *("Transpose", "Split", "Slice", "Concat"),
+    *("Transpose", "Split", "Slice", "Concat", "Collect"),
 }
 """Recomputed when their inputs are kept anyway."""
 

@@ -70,6 +70,20 @@ class Body(Builder):
         return graph
 
 
+def control(
+    builder: Builder, op_type: str, inputs: Sequence[Tensor], **graphs: ir.Graph
+) -> list[Tensor]:
+    """An `If`, or a `Loop` that stacks nothing, whose outputs have types but no shapes.
+
+    `emit` would infer every shape in the bodies again, and again for each level of nesting.
+    """
+    results = list(next(iter(graphs.values())).outputs)[op_type == "Loop" :]
+    made = [ir.Value(name=new_name(op_type), type=result.type) for result in results]
+    values = [tensor.value for tensor in inputs]
+    builder.nodes.append(ir.node(op_type, values, graphs, outputs=made, name=made[0].name))
+    return [Tensor(builder, value) for value in made]
+
+
 def _copy(
     inputs: Sequence[ir.Value],
     constants: Sequence[ir.Value],

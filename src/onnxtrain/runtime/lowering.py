@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError, rule_for
+from onnxtrain.autodiff.rules.attention import bounded_forward
 from onnxtrain.graph.editing import Rewrite, rewrite, stand_ins
 from onnxtrain.graph.walk import INTERNAL, bodies
 
@@ -13,12 +14,13 @@ from onnxtrain.graph.walk import INTERNAL, bodies
 def lowered(nodes: Iterable[ir.Node], opset: int, also: Collection[str] = ()) -> list[ir.Node]:
     """Nodes that make the same names without our own operators, or those named in `also`.
 
+    Attention whose kernel holds all its scores runs in blocks when those are many.
     The given nodes are left as they are.
     """
 
     def formula_of(node: ir.Node) -> Rewrite | None:
         rule = rule_for(node) if node.domain == INTERNAL or node.op_type in also else None
-        return rule.formula if rule else None
+        return rule.formula if rule else bounded_forward(node)
 
     def lower(node: ir.Node) -> list[ir.Node]:
         if formula := formula_of(node):

@@ -1,17 +1,159 @@
-"""Fused attention. The forward pass runs the kernel and keeps no probabilities."""
+"""Fused attention. The forward pass runs the kernel and keeps no probabilities.
+
+Each operator is arranged around `Attend`, our own, whose two passes work in blocks.
+"""
 
 import math
-from typing import cast
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-import numpy as np
+import onnx_ir as ir
 
-from onnxtrain.autodiff.registry import UnsupportedError, formula
-from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
-from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.autodiff import attention_blocks as blocks
+from onnxtrain.autodiff.attention_blocks import Operands
+from onnxtrain.autodiff.broadcasting import sum_to
+from onnxtrain.autodiff.driver import Reached
+from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
+from onnxtrain.graph.body import Body, control
+from onnxtrain.graph.editing import Rewrite
+from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat
+from onnxtrain.graph.walk import INTERNAL, MICROSOFT, made_by, operator_of
+
+_GROUPED, _MULTI_HEAD = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.MultiHeadAttention"
+_PROJECTING, _STANDARD = f"{MICROSOFT}.Attention", "Attention"
+
+_ATTEND = f"{INTERNAL}.Attend"
+_INPUTS = ("q", "k", "v", "last", "first", "mask", "bias", "sink")
+"""One more may follow: the output as a kernel gave it, which saves computing it again."""
+
+Arranged = tuple[Operands, Sequence[Tensor]]
+"""What an operator attends over, and its outputs after the first."""
 
 
-@formula(f"{MICROSOFT}.GroupQueryAttention", keep_kernel=True, settings=[7, 8, 12, 13])
-def group_query_attention(node: Node) -> list[Tensor | None]:
+@formula(_ATTEND, keep_kernel=True)
+def attend(node: Node) -> list[Tensor]:
+    a = _operands(node)
+    return [_join_heads(_output(a), a)]
+
+
+@gradient(_ATTEND)
+def attend_gradient(node: Reached, dy: Tensor) -> Gradients:
+    a, y = _operands(node), node.optional(len(_INPUTS)) or node.output
+    expected = (dy * y).reshape(*_by_head(a)).sum(3).transpose(0, 2, 1, 3)
+    dy = dy.reshape(*_by_head(a)).transpose(0, 2, 1, 3)
+    if a.first and a.last:
+        dy *= (a.first <= a.last).cast(dy.dtype)
+    inputs = dict(zip(_INPUTS, node.source.inputs, strict=False))
+    wanted = [name for name, value in inputs.items() if value in node.wanted]
+    shares = blocks.gradients(replace(a, dy=dy, expected=expected), wanted)
+    for name, broadcast in (("bias", a.bias), ("sink", a.sink)):
+        if broadcast and name in shares:
+            shares[name] = sum_to(shares[name], broadcast)
+    return list(map(shares.get, _INPUTS))
+
+
+@formula(_GROUPED, keep_kernel=True, settings=[7, 8, 12, 13])
+@formula(_MULTI_HEAD, _PROJECTING, keep_kernel=True)
+def fused_attention(node: Node) -> list[Tensor]:
+    a, caches = _ARRANGEMENTS[operator_of(node.source)](node)
+    y = _join_heads(node.output, a) if _keeps_heads_apart(node) else node.output
+    inputs = [*(getattr(a, name) for name in _INPUTS), y]
+    settings = {name: getattr(a, name) for name in ("scale", "softcap", "masked", "empties")}
+    (y,) = node.builder.emit(_ATTEND, inputs, **settings)
+    if _keeps_heads_apart(node):
+        y = y.reshape(*_by_head(a)).transpose(0, 2, 1, 3)
+    return [y, *caches]
+
+
+def is_plain_standard(node: Node) -> bool:
+    """Whether this form of the standard `Attention` can be worked in blocks."""
+    windowed = any(node.attribute(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
+    ranked = all(x.rank is not None for x in map(node.optional, (0, 3)) if x)
+    returns_scores = any(value.name for value in node.source.outputs[3:])
+    return ranked and not (windowed or returns_scores or node.optional(6))
+
+
+def bounded_forward(node: ir.Node) -> Rewrite | None:
+    """What to run in place of a kernel that would hold all its scores at once."""
+    holds_scores = operator_of(node) in _ARRANGEMENTS and not _kernel_works_in_blocks(node)
+    return _blocks_if_long if holds_scores else None
+
+
+def _kernel_works_in_blocks(node: ir.Node) -> bool:
+    given = {index for index, value in enumerate(node.inputs) if value is not None}
+    outputs, setting = len(list(made_by([node]))), node.attributes.get_int
+    if node.outputs[0].dtype != ir.DataType.FLOAT:
+        return False
+    if operator_of(node) == _GROUPED:
+        plain = not node.attributes.get_float("softcap") and setting("smooth_softmax") != 1
+        return plain and setting("causal", 1) == 1 and 11 not in given and outputs == 3
+    plain = given == {0, 1, 2} and outputs == 1 and not setting("unidirectional")
+    return plain and operator_of(node) == _MULTI_HEAD
+
+
+def _blocks_if_long(node: Node) -> list[Tensor | None]:
+    source, operator = node.source, operator_of(node.source)
+    long, short = Body(node.builder.opset), Body(node.builder.opset)
+    a, caches = _ARRANGEMENTS[operator](Node(long, source))
+    results = [_output(a), *caches]
+    if not _keeps_heads_apart(node):
+        results[0] = _join_heads(results[0], a)
+    count = 1 + max(index for index, value in enumerate(source.outputs) if value.name)
+    if count > len(results):
+        raise UnsupportedError("returns its scores")
+    inputs = [None if value is None else short.read(value) for value in source.inputs]
+    kernel = short.emit(operator, inputs, count, **node.attributes)
+    used = [
+        index
+        for index, value in enumerate(source.outputs)
+        if index == 0 or value.uses() or value.is_graph_output()
+    ]
+    branches = {
+        "then_branch": long.finish([], [results[index] for index in used]),
+        "else_branch": short.finish([], [kernel[index] for index in used]),
+    }
+    is_long = blocks.at_run_time(_count_scores(node) > blocks.KERNEL_SCORES, node.input(0))
+    chosen = control(node.builder, "If", [is_long], **branches)
+    blocks.mark(chosen[0], a)
+    return list(map(dict(zip(used, chosen, strict=True)).get, range(count)))
+
+
+def _count_scores(node: Node) -> Tensor:
+    """Leaves out a cache, with which the scores grow only linearly."""
+    x = node.input(0)
+    heads = node.attribute("num_heads") or node.attribute("q_num_heads")
+    queries = [x.span(0, 3)] if _keeps_heads_apart(node) else [x.span(0, 2), heads]
+    keys = node.input(1) if operator_of(node.source) in (_MULTI_HEAD, _STANDARD) else x
+    return node.builder.sizes(*queries, keys.size(-2)).op("ReduceProd")
+
+
+def _operands(node: Node) -> Operands:
+    q, k, v = map(node.input, range(3))
+    last, first, mask, bias, sink = map(node.optional, range(3, len(_INPUTS)))
+    return Operands(q, k, v, last, first, mask, bias, sink, **node.attributes)
+
+
+def _output(a: Operands) -> Tensor:
+    y = blocks.output(a)
+    if a.first and a.last:  # Padding whose window holds no real key attends to nothing.
+        y *= (a.first <= a.last).cast(y.dtype)
+    return y
+
+
+def _by_head(a: Operands) -> tuple[Size, ...]:
+    return a.q.size(0), a.q.size(2), a.q.size(1), a.v.size(3)
+
+
+def _join_heads(y: Tensor, a: Operands) -> Tensor:
+    rows, length, heads, width = _by_head(a)
+    return y.transpose(0, 2, 1, 3).reshape(rows, length, heads * width)
+
+
+def _keeps_heads_apart(node: Node) -> bool:
+    return operator_of(node.source) == _STANDARD and node.input(0).rank == 4
+
+
+def _grouped(node: Node) -> Arranged:
     if any(map(node.optional, range(12, len(node.source.inputs)))):
         raise UnsupportedError(
             "has no gradient rule for a quantized cache, fused q and k norms or query_seqlens"
@@ -19,7 +161,7 @@ def group_query_attention(node: Node) -> list[Tensor | None]:
     builder = node.builder
     heads, shared = node.attribute("num_heads"), node.attribute("kv_num_heads")
     q, k, v = _separate_heads(node, heads, shared)
-    batch, length, width = q.size(0), q.size(2), q.size(3)
+    batch, length = q.size(0), q.size(2)
 
     # A first prompt is right-padded. Any later call holds only real tokens, after the cached ones.
     total = node.input(5).cast(INT64).reshape(batch, 1) + 1
@@ -35,46 +177,28 @@ def group_query_attention(node: Node) -> list[Tensor | None]:
         positions = positions.expand(batch, length)
         q, k = _rotate(node, q, positions, heads), _rotate(node, k, positions, shared)
 
-    key_at, real = query_at, query_at < total
-    present: list[Tensor | None] = [k, v]
     if past := node.optional(3):
-        slots = builder.arange(past.size(2)).expand(batch, past.size(2))
-        key_at, real = concat([slots, key_at], 1), concat([slots < cached, real], 1)
         k, v = concat([past, k], 2), concat([node.input(4), v], 2)
-        present = [_present(node, x, past.size(2), cached, length) for x in (k, v)]
+        k, v = (_present(node, x, past.size(2), cached, length) for x in (k, v))
+    else:
+        query_at, total = query_at - cached, total - cached
+    caches = [k, v]
+    if bias := node.optional(10):  # A cache may have spare slots, and a bias spare columns.
+        k, v = (x.slice(2, 0, bias.size(3)) for x in caches)
+        bias = bias.slice(3, 0, k.size(2))
 
-    # The queries that share a key head get an axis of their own, so keys are never repeated.
-    grouped = (batch, shared, heads // shared, length)
-    keys = k.size(2)
-    scores = _scores(node, q.reshape(*grouped, width), k.unsqueeze(2))
-    scores = scores.reshape(batch, heads, length, keys)
-    if softcap := node.attribute("softcap"):
-        scores = (scores / softcap).op("Tanh") * softcap
-    if bias := node.optional(10):
-        each = (batch, heads, length, keys)
-        columns = key_at.op("Min", builder.sizes(bias.size(3)) - 1).unsqueeze(1, 2).expand(*each)
-        scores += bias.expand(batch, heads, length, 1).op("GatherElements", columns, axis=3)
-
-    if softcap or _has_sink(node):
+    softcap, sink = node.attribute("softcap", 0.0), _sink(node)
+    real_at = query_at.op("Min", total - 1)
+    last = real_at if node.attribute("causal", 1) else total - 1
+    first = None
+    if (window := node.attribute("local_window_size", -1)) > 0:
         # These take another kernel, in which padding sees what the last real token sees.
-        query_at = query_at.op("Min", total - 1)
-    distance = query_at.unsqueeze(1, 3) - key_at.unsqueeze(1, 2)
-    visible = real.unsqueeze(1, 2)
-    if node.attribute("causal", 1):
-        visible &= distance >= 0
-    windowed = node.attribute("local_window_size", -1) > 0
-    if windowed:
-        visible &= distance < node.attribute("local_window_size")
-    hidden = float(np.finfo(q.dtype.numpy()).min) / 2
-    probabilities = _softmax_with_sink(node, scores + visible.where(q.like(0), hidden))
-    if windowed:  # Padding whose window holds no real key attends to nothing.
-        probabilities *= visible.cast(q.dtype).reduce("ReduceMax", 3)
-    mixed = probabilities.reshape(*grouped, keys) @ v.unsqueeze(2)
-    return [_join_heads(mixed.reshape(batch, heads, length, width)), *present]
+        first = ((real_at if softcap or sink else query_at) - (window - 1)).unsqueeze(1, 3)
+    a = Operands(q, k, v, last.unsqueeze(1, 3), first, bias=bias, sink=sink, softcap=softcap)
+    return _scaled(node, a), caches
 
 
-@formula(f"{MICROSOFT}.MultiHeadAttention", keep_kernel=True)
-def multi_head_attention(node: Node) -> list[Tensor | None]:
+def _multi_head(node: Node) -> Arranged:
     heads = node.attribute("num_heads")
     q, k, v = node.input(0), node.optional(1), node.optional(2)
     if k is None or v is None or node.optional(8) or node.optional(9):
@@ -91,11 +215,10 @@ def multi_head_attention(node: Node) -> list[Tensor | None]:
         k, v = _split_heads(k, heads), _split_heads(v, heads)
     if past := node.optional(6):
         k, v = concat([past, k], 2), concat([node.input(7), v], 2)
-    return [_attend(node, q, k, v, node.optional(4), past.size(2) if past else 0), k, v]
+    return _masked(node, Operands(q, k, v), node.optional(4), past.size(2) if past else 0), [k, v]
 
 
-@formula(f"{MICROSOFT}.Attention", keep_kernel=True)
-def attention(node: Node) -> list[Tensor]:
+def _projecting(node: Node) -> Arranged:
     if node.attribute("do_rotary") or node.attribute("past_present_share_buffer"):
         raise UnsupportedError("has no gradient rule for do_rotary or a shared cache buffer")
     x, weight, heads = node.input(0), node.input(1), node.attribute("num_heads")
@@ -105,27 +228,67 @@ def attention(node: Node) -> list[Tensor]:
     if past := node.optional(4):
         cached = [past.op("Gather", node.builder.constant(index, INT64)) for index in (0, 1)]
         k, v = concat([cached[0], k], 2), concat([cached[1], v], 2)
-    y = _attend(node, q, k, v, node.optional(3), past.size(3) if past else 0)
-    return [y, concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if node.outputs[1:] else [y]
+    a = _masked(node, Operands(q, k, v), node.optional(3), past.size(3) if past else 0)
+    return a, [concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if node.outputs[1:] else []
 
 
-def _attend(
-    node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cached: Size
-) -> Tensor:
+def _standard(node: Node) -> Arranged:
+    if not is_plain_standard(node):
+        raise UnsupportedError("is not worked in blocks in this form")
+    q, k, v = map(node.input, range(3))
+    if q.rank == 3:
+        q = _split_heads(q, node.attribute("q_num_heads"))
+        k, v = (_split_heads(x, node.attribute("kv_num_heads")) for x in (k, v))
+    if past := node.optional(4):
+        k, v = concat([past, k], 2), concat([node.input(5), v], 2)
+    a = Operands(q, k, v, softcap=node.attribute("softcap", 0.0))
+    if node.attribute("is_causal"):
+        a = _causal(a, past.size(2) if past else 0)
+    if mask := node.optional(3):
+        if missing := 4 - (mask.rank or 0):
+            mask = mask.unsqueeze(*range(missing))
+        if node.builder.opset >= 24:  # The keys beyond a short mask are hidden.
+            a = a.map(lambda x: x.slice(2, 0, mask.size(3)), "k", "v")
+        a = replace(a, mask=mask) if mask.dtype == ir.DataType.BOOL else replace(a, bias=mask)
+        a = replace(a, empties=True)
+    return _scaled(node, a), [k, v]
+
+
+_ARRANGEMENTS: dict[str, Callable[[Node], Arranged]] = {
+    _GROUPED: _grouped,
+    _MULTI_HEAD: _multi_head,
+    _PROJECTING: _projecting,
+    _STANDARD: _standard,
+}
+
+
+def _masked(node: Node, a: Operands, mask: Tensor | None, cached: Size) -> Operands:
     """What `MultiHeadAttention` and `Attention` share, which includes their input 5: a bias."""
-    builder = node.builder
-    scores = _scores(node, q, k)
-    key_at = builder.arange(k.size(2))
     if mask:
-        scores += _unmasked(mask, key_at, q.size(0)).where(
-            q.like(0), node.attribute("mask_filter_value", -1e4)
-        )
-    scores += node.optional(5) or 0
+        mask = _unmasked(mask, node.builder.arange(a.k.size(2)), a.q.size(0))
+        a = replace(a, mask=mask, masked=node.attribute("mask_filter_value", -1e4))
     if node.attribute("unidirectional"):
-        query_at = builder.arange(q.size(2)) + cached
-        future = float(np.finfo(q.dtype.numpy()).min) / 2
-        scores += (key_at <= query_at.unsqueeze(1)).where(q.like(0), future)
-    return _join_heads(scores.op("Softmax", axis=-1) @ v)
+        a = _causal(a, cached)
+    return _scaled(node, replace(a, bias=node.optional(5)))
+
+
+def _causal(a: Operands, cached: Size) -> Operands:
+    return replace(a, last=(a.q.builder.arange(a.q.size(2)) + cached).unsqueeze(0, 1, 3))
+
+
+def _scaled(node: Node, a: Operands) -> Operands:
+    width = a.q.size(3)
+    if scale := node.attribute("scale"):
+        return replace(a, scale=scale)
+    if isinstance(width, Tensor):
+        return replace(a, q=a.q / width.cast(a.q.dtype).op("Sqrt"))
+    return replace(a, scale=1 / math.sqrt(width))
+
+
+def _sink(node: Node) -> Tensor | None:
+    if sink := node.optional(11):
+        return sink.reshape(1, -1, 1, 1)
+    return node.input(0).like(0) if node.attribute("smooth_softmax") == 1 else None
 
 
 def _separate_heads(node: Node, heads: int, shared: int) -> list[Tensor]:
@@ -137,10 +300,6 @@ def _separate_heads(node: Node, heads: int, shared: int) -> list[Tensor]:
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
     return x.reshape(x.size(0), x.size(1), heads, x.size(2) // heads).transpose(0, 2, 1, 3)
-
-
-def _join_heads(x: Tensor) -> Tensor:
-    return x.transpose(0, 2, 1, 3).reshape(x.size(0), x.size(2), x.size(1) * x.size(3))
 
 
 def _rotate(node: Node, x: Tensor, positions: Tensor, heads: int) -> Tensor:
@@ -157,26 +316,6 @@ def _rotate(node: Node, x: Tensor, positions: Tensor, heads: int) -> Tensor:
         rotary_embedding_dim=2 * half,
         num_heads=heads,
     )
-
-
-def _scores(node: Node, q: Tensor, k: Tensor) -> Tensor:
-    scale, width = node.attribute("scale"), q.size(-1)
-    if not scale and isinstance(width, Tensor):
-        return matmul(q / width.cast(q.dtype).op("Sqrt"), k, flip_b=True)
-    return matmul(q, k, flip_b=True, scale=scale or 1 / math.sqrt(cast(int, width)))
-
-
-def _has_sink(node: Node) -> bool:
-    return node.optional(11) is not None or node.attribute("smooth_softmax") == 1
-
-
-def _softmax_with_sink(node: Node, scores: Tensor) -> Tensor:
-    if not _has_sink(node):
-        return scores.op("Softmax", axis=-1)
-    sink = node.optional(11)
-    logit = sink.reshape(-1, 1, 1) if sink else scores.like(0)
-    extended = concat([scores, logit.expand(scores.span(0, 3), 1)], 3).op("Softmax", axis=-1)
-    return extended.split([scores.size(3), 1], 3)[0]
 
 
 def _present(node: Node, joined: Tensor, slots: Size, cached: Tensor, length: Size) -> Tensor:
@@ -197,4 +336,4 @@ def _unmasked(mask: Tensor, key_at: Tensor, batch: Size) -> Tensor:
         return ((key_at >= starts.unsqueeze(1)) & (key_at < ends.unsqueeze(1))).unsqueeze(1, 2)
     if mask.rank not in (2, 3):
         raise UnsupportedError("has no gradient rule for a mask whose rank only a run would show")
-    return (mask > 0).unsqueeze(*range(1, 5 - mask.rank))
+    return mask.unsqueeze(*range(1, 5 - mask.rank))
