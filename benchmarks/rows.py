@@ -162,13 +162,13 @@ ROWS = (
             _ours(f"{{phi3}} {_text(1, 512)} --max-memory 2GB", "2gb", "onnxtrain, 2GB cap"),
         ),
         baseline="onnxtrain",
-        steps=1,
-        warmup=0,
+        # AdamW's moments are large here, and take no memory until the first update.
+        steps=2,
         rounds=1,
     ),
     Row(
         name="vocabulary",
-        title="A float Llama with 250,880 tokens, LoRA 16, label smoothing",
+        title="A float Llama with a vocabulary of 250,880, LoRA 16, label smoothing",
         contenders=(
             _ours(f"{{llama}} {_text(4, 256)} {_SMOOTH}", "4", "onnxtrain, 4 x 256"),
             _ours(f"{{llama}} {_text(16, 256)} {_SMOOTH}", "16", "onnxtrain, 16 x 256"),

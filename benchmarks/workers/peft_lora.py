@@ -47,7 +47,7 @@ def load(options):
         options.model, dtype=torch.float32, use_cache=False, **extra
     )
     if options.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     torch.manual_seed(0)
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     return peft.get_peft_model(model, config).train().get_base_model()
