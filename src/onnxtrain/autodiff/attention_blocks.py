@@ -225,7 +225,7 @@ def _block(a: Operands, names: Collection[str]) -> Results:
         scores = capped * a.softcap
     scores = unfolded(scores)
     kept: Tensor | float = 1
-    if offsets := _offsets(a):
+    if offsets := offsets_of(a):
         if a.empties:
             sees = offsets.reduce("ReduceMax", -1) > -math.inf
             offsets, kept = sees.where(offsets, 0), sees.cast(q.dtype)
@@ -251,7 +251,7 @@ def _block(a: Operands, names: Collection[str]) -> Results:
     return {name: result for name, result in results.items() if name in names}
 
 
-def _offsets(a: Operands) -> Tensor | None:
+def offsets_of(a: Operands) -> Tensor | None:
     """All that is added to the scores, summed while it is smaller than they are."""
     terms = []
     if a.last:

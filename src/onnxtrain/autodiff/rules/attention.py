@@ -13,10 +13,16 @@ from onnxtrain.autodiff import attention_blocks as blocks
 from onnxtrain.autodiff.attention_blocks import Operands
 from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.driver import Reached
-from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
+from onnxtrain.autodiff.registry import (
+    Gradients,
+    UnsupportedError,
+    formula,
+    function_body,
+    gradient,
+)
 from onnxtrain.graph.body import Body, control
 from onnxtrain.graph.editing import Rewrite
-from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat
+from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
 from onnxtrain.graph.walk import INTERNAL, MICROSOFT, made_by, operator_of
 
 _GROUPED, _MULTI_HEAD = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.MultiHeadAttention"
@@ -63,6 +69,16 @@ def fused_attention(node: Node) -> list[Tensor]:
     if _keeps_heads_apart(node):
         y = y.reshape(*_by_head(a)).transpose(0, 2, 1, 3)
     return [y, *caches]
+
+
+def spelled_out(node: Node) -> Sequence[Tensor | None]:
+    """An encoder's attention in plain operators, with all its scores at once."""
+    operator = operator_of(node.source)
+    if operator not in (_MULTI_HEAD, _PROJECTING):
+        return function_body(node)
+    a, caches = _ARRANGEMENTS[operator](node)
+    scores = matmul(a.q, a.k, flip_b=True, scale=a.scale) + (blocks.offsets_of(a) or 0)
+    return [_join_heads(scores.op("Softmax", axis=-1) @ a.v, a), *caches]
 
 
 def is_plain_standard(node: Node) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.autodiff.registry import UnsupportedError, rule_for
+from onnxtrain.autodiff.registry import UnsupportedError
+from onnxtrain.autodiff.rules.attention import spelled_out
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of
@@ -77,9 +78,9 @@ def _spelled_out(model: ir.Model) -> ir.Model:
     model, opset = model.clone(), editing.opset_of(model)
     annotate(model.graph, opset)
     for node in list(model.graph):
-        if node.op_type.endswith("Attention") and (rule := rule_for(node)) and rule.formula:
+        if node.op_type.endswith("Attention"):
             with contextlib.suppress(UnsupportedError):
-                editing.rewrite(node, rule.formula, opset)
+                editing.rewrite(node, spelled_out, opset)
     return model
 
 
