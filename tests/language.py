@@ -9,6 +9,7 @@ import onnxruntime_genai
 from tiny_models import VOCABULARY
 
 from onnxtrain.data.tokenizer import Row
+from onnxtrain.runtime.program import Keep
 from onnxtrain.tasks.language.causal_lm import CausalLM
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.model_folder import ModelFolder
@@ -73,3 +74,15 @@ def stored_bytes(folder):
         each.name: onnx.numpy_helper.to_array(each).tobytes()
         for each in onnx.load(folder / "model.onnx").graph.initializer
     }
+
+
+def require_foreseen_sizes(model):
+    """What a slice really saves is what its footprint foresees, or a little less."""
+    rows = make_rows([90, 85, 88])
+    footprint = model.demand(3, 90).footprint
+    feeds, _, _ = model._batch(next(model._slices(rows)))
+    _, tape = model.program.forward(feeds, model.parameters, Keep.ACTIVATIONS)
+    saved = {id(array): array.nbytes for stage in tape.stages for array in stage.values()}
+    extent = footprint.extent_of(feeds)
+    assert 0.95 < footprint.kept(extent) / sum(saved.values()) < 1.4
+    assert footprint.peaks(extent)[0] > footprint.kept(extent)

@@ -13,7 +13,15 @@ import pytest
 import reference
 import torch
 import transformers
-from language import genai_logits, make_rows, open_model, randomise, read_log, worst_error
+from language import (
+    genai_logits,
+    make_rows,
+    open_model,
+    randomise,
+    read_log,
+    require_foreseen_sizes,
+    worst_error,
+)
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from tiny_models import VOCABULARY, make_tokenizer
 from torch_exports import export_decoder, perturbed
@@ -21,6 +29,7 @@ from torch_exports import export_decoder, perturbed
 from onnxtrain import LoRA, OnnxTrainError
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.model_folder import ModelFolder
+from onnxtrain.transforms import stages
 
 TOLERANCE = 1e-4
 LORA = LoRA(rank=4, alpha=8)
@@ -197,7 +206,8 @@ def test_an_int8_decoder_has_nearly_the_float_gradients(family, form, exported, 
     folder, rows = exported(family, form), make_rows()
     path = shutil.copytree(folder, tmp_path / "int8") / "model.onnx"
     options = {"weight_type": QuantType.QInt8, "extra_options": {"EnableSubgraph": True}}
-    quantize_dynamic(folder / "model.onnx", path, per_channel=True, **options)
+    # Without VNNI, the runtime's kernel saturates on weights that use all eight bits.
+    quantize_dynamic(folder / "model.onnx", path, per_channel=True, reduce_range=True, **options)
     exact, rounded = (randomise(open_model(each, (), LORA)) for each in (folder, path))
     assert rounded.accumulate(rows) == pytest.approx(exact.accumulate(rows), rel=1e-2)
     assert worst_error(rounded.gradients, exact.gradients) < 0.1
@@ -224,3 +234,9 @@ def test_a_fixed_length_is_refused(exported, tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(OnnxTrainError, match="dynamic axes"):
         open_model(tmp_path, (), LORA)
+
+
+@pytest.mark.parametrize(("family", "form"), CACHED + OTHERS)
+def test_sizes_are_foreseen(family, form, exported, monkeypatch):
+    monkeypatch.setattr(stages, "STAGE_WEIGHTS", 5000)
+    require_foreseen_sizes(open_model(exported(family, form), (), LORA))

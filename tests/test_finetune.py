@@ -252,3 +252,17 @@ def test_the_command_needs_no_pytorch_and_prints_no_traceback(built, chat_file, 
     assert first.returncode == 0, first.stderr
     assert second.returncode == 1
     assert len(second.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(("steps", "profiled"), [(1, 1), (6, 3)])
+def test_a_profile_accounts_for_the_step_and_changes_nothing(steps, profiled, finetune, tmp_path):
+    done = finetune("--steps", steps, "--profile", "--json")
+    profile = json.loads(done.out)["profile"]
+    assert profile["steps"] == profiled
+    inside = sum(sum(passes.values()) for passes in profile["stages"].values())
+    assert inside + profile["outside_stages"] == pytest.approx(profile["seconds"])
+    assert 0 < sum(profile["operators"].values()) <= inside
+    assert {"GroupQueryAttention", "GatherBlockQuantized"} <= profile["operators"].keys()
+    assert "logits" in done.err
+    finetune("--steps", steps, output="plain")
+    assert read_log(tmp_path / "run") == read_log(tmp_path / "plain")

@@ -1,5 +1,7 @@
 """However a batch is staged, sliced, packed or recomputed, its loss and gradients are the same."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,38 +11,121 @@ from language import make_rows, open_model, randomise, worst_error
 from onnxtrain import LoRA
 from onnxtrain.autodiff.rules import quantized
 from onnxtrain.data.tokenizer import Row
+from onnxtrain.graph import mapping
 from onnxtrain.runtime.program import Keep
-from onnxtrain.tasks.language import causal_lm
+from onnxtrain.tasks.language import causal_lm, heads
+from onnxtrain.tasks.language.slices import Slicer
 from onnxtrain.transforms import stages
 from onnxtrain.transforms.packing import map_tokens
 
 ROWS = make_rows([40, 4, 5, 21, 4, 33, 7, 6])
 
 
-def result(folder, rows=ROWS, **options):
+def result(folder, slice_tokens=1024, recomputed=slice(0), streams=False, **options):
     model = randomise(open_model(folder, ["norm"], LoRA(rank=4), **options))
-    return model.accumulate(rows, 0.1), model.gradients
+    model.slice_tokens = slice_tokens
+    model.program.recomputed = lambda inputs: model.program.stages[1:][recomputed]
+    if streams:
+        model.program.after_stage = mapping.release
+    return model.accumulate(ROWS, 0.1), model.gradients
+
+
+@pytest.fixture(scope="module")
+def plain(built):
+    """Padded, in one stage and one slice, with whole logits and every activation kept."""
+
+    @functools.cache
+    def of(family):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(causal_lm, "linear_head", lambda *_: None)
+            return result(built(family), pack=False)
+
+    return of
+
+
+SAVINGS = {
+    "a stage for each product": ([(stages, "STAGE_WEIGHTS", 1)], {}),
+    "a row at a time": ([], {"slice_tokens": 1}),
+    "slices": ([], {"slice_tokens": 45}),
+    "all recomputed": ([], {"recomputed": slice(None)}),
+    "some recomputed": ([], {"recomputed": slice(2)}),
+    "streamed": ([], {"streams": True}),
+    "weights in bands": ([(quantized, "BAND_WEIGHTS", 3000)], {}),
+    "head in bands": ([(heads, "BAND", 37)], {}),
+    "head in slices": (
+        [(causal_lm, "linear_head", lambda *_: None), (heads, "LOGIT_BYTES", 7 * 4 * 320)],
+        {},
+    ),
+}
+SAVINGS["everything"] = (
+    [patch for name, (patches, _) in SAVINGS.items() if "slices" not in name for patch in patches],
+    {"slice_tokens": 45, "recomputed": slice(5), "streams": True},
+)
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_no_saving_changes_the_loss_or_the_gradients(family, saving, built, plain, monkeypatch):
+    loss, gradients = plain(family)
+    patches, options = SAVINGS[saving]
+    for patch in [(stages, "STAGE_WEIGHTS", 20_000), *patches]:
+        monkeypatch.setattr(*patch)
+    other_loss, other_gradients = result(built(family), **options)
+    assert other_loss == pytest.approx(loss, rel=1e-6)
+    assert worst_error(other_gradients, gradients) < 2e-5
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "value"),
+    ("family", "precision", "trainable", "banded"),
     [
-        (stages, "STAGE_WEIGHTS", 1),
-        (causal_lm, "SLICE_TOKENS", 1),
-        (causal_lm, "SLICE_TOKENS", 45),
-        (causal_lm, "SAVED_BYTES", 1),
-        (causal_lm, "LOGIT_BYTES", 7 * 4 * 320),
-        (quantized, "_BAND_WEIGHTS", 3000),
+        ("llama", "fp32", [], True),  # Tied, and stored by rows.
+        ("mistral", "fp32", [], True),
+        ("mistral", "fp16", [], True),
+        ("phi2", "int4", [], True),  # With a bias.
+        ("phi2", "fp32", [], True),
+        ("granite", "int4", [], True),  # Scaled.
+        ("gemma2", "int4", [], False),  # Capped.
+        ("mistral", "fp32", ["lm_head"], False),
     ],
 )
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_the_schedule_changes_nothing(family, module, name, value, built, monkeypatch):
-    loss, gradients = result(built(family), pack=False)
-    monkeypatch.setattr(stages, "STAGE_WEIGHTS", 20_000)
-    monkeypatch.setattr(module, name, value)
-    other_loss, other_gradients = result(built(family))
-    assert other_loss == pytest.approx(loss, rel=1e-6)
-    assert worst_error(other_gradients, gradients) < 2e-5
+def test_a_frozen_linear_head_runs_in_bands(
+    family, precision, trainable, banded, built, monkeypatch
+):
+    monkeypatch.setattr(heads, "BAND", 100)
+    models = [randomise(open_model(built(family, precision), trainable, LoRA(rank=2)))]
+    assert isinstance(models[0]._head, heads.BandedHead) == banded
+    monkeypatch.setattr(causal_lm, "linear_head", lambda *_: None)
+    models.append(randomise(open_model(built(family, precision), trainable, LoRA(rank=2))))
+    ours, theirs = ([m.accumulate(ROWS, 0.2), m.total_loss(ROWS)] for m in models)
+    assert ours == pytest.approx(theirs, rel=1e-6)
+    assert worst_error(*(model.gradients for model in models)) < 2e-5
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=30), min_size=1, max_size=12),
+    st.integers(1, 40),
+    st.booleans(),
+)
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+def test_every_row_is_in_one_slice_and_no_slice_outgrows_its_plan(drawn, most, packs):
+    rows = [Row(np.array(ids), np.arange(len(ids)) > 0) for ids in drawn]
+    slicer = Slicer(packs, False, [])
+    parts = list(slicer.slices(rows, most))
+    assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
+    bounds = slicer.largest(most, len(rows), max(map(len, drawn)))
+    for part in parts:
+        flat = map_tokens([row.ids[:-1] for row in part], share=packs).tokens
+        assert any(
+            flat.shape[1] <= bound.length
+            and flat.size <= round(bound.rows * bound.length)
+            and flat.max() < bound.tokens
+            for bound in bounds
+        )
+
+
+def test_rows_with_a_long_common_prompt_share_a_slice():
+    rows = [Row(np.r_[np.arange(300), np.full(20, n)], np.arange(320) > 300) for n in range(6)]
+    assert len(list(Slicer(True, False, []).slices(rows, 512))) == 1
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +172,8 @@ def test_a_shared_beginning_is_counted_once():
 def test_stages_share_sessions_and_keep_no_dequantized_weight(built, monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 30_000)
     model = open_model(built("gemma3"), (), LoRA(rank=2))
-    body = model._body
-    assert len({id(stage._template) for stage in body._stages}) < len(body._stages) - 1
+    body = model.program
+    assert len({id(stage.template) for stage in body.stages}) < len(body.stages) - 1
     feeds, _, _ = model._batch(make_rows([5]))
     _, tape = body.forward(feeds, model.parameters, Keep.ACTIVATIONS)
     smallest_weight = 64 * 96
@@ -98,6 +183,6 @@ def test_stages_share_sessions_and_keep_no_dequantized_weight(built, monkeypatch
 def test_frozen_leading_stages_save_nothing(built, monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 30_000)
     model = open_model(built("gemma3"), ["last:1"])
-    _, tape = model._body.forward(model._batch(ROWS)[0], model.parameters, Keep.ACTIVATIONS)
+    _, tape = model.program.forward(model._batch(ROWS)[0], model.parameters, Keep.ACTIVATIONS)
     assert [bool(saved) for saved in tape.stages[:5]] == [False] * 5
     assert tape.stages[-1]

@@ -99,7 +99,7 @@ def sizes_of(node: ir.Node) -> tuple[Dims | None, Dims | None] | None:
     return sizes
 
 
-def working_bytes(rows: int, length: int, heads: int, key_heads: int, width: int) -> int:
+def working_bytes(rows: float, length: int, heads: int, key_heads: int, width: int) -> float:
     """The most that either pass of self-attention holds beyond its inputs and outputs.
 
     The gradient of a bias is not counted.

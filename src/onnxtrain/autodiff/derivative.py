@@ -60,14 +60,16 @@ class Derivative:
         wanted = [*outputs, *(value for value in self.saved if value not in at_hand)]
         return Pass(nodes_for(wanted, set(self._given), pace=self._nodes), wanted)
 
-    def backward(self, seeded: Collection[ir.Value]) -> tuple[list[ir.Value], Pass]:
-        """A pass from some of the seeds, and the values whose gradients it returns."""
-        everything = len(seeded) == len(self.seeds)
-        gradients = self._gradients if everything else self._build(seeded)[0]
-        results = [gradient.value for gradient in gradients.values()]
+    def gradients(self, seeded: Collection[ir.Value]) -> dict[ir.Value, ir.Value]:
+        """The gradient of each value in `wrt` that these of the seeds reach."""
+        found = self._gradients if len(seeded) == len(self.seeds) else self._build(seeded)[0]
+        return {value: gradient.value for value, gradient in found.items()}
+
+    def backward(self, results: Sequence[ir.Value]) -> Pass:
+        """A pass that returns these gradients."""
         carrying = downstream(self._builder.nodes, self.seeds.values())
         pace = [node for node in self._builder.nodes if node.outputs[0] in carrying]
-        return list(gradients), Pass(nodes_for(results, {*self._given, *self.saved}, pace), results)
+        return Pass(nodes_for(results, {*self._given, *self.saved}, pace), list(results))
 
     def _for_zeros(self) -> list[ir.Value]:
         live = varying(self._nodes, self._wrt)

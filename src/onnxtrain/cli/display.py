@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
+from onnxtrain.cli.profiles import profile_text
 from onnxtrain.tasks.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 10
@@ -57,6 +58,9 @@ class Display(Observer):
 
     def notify(self, message: str) -> None:
         self._console.print(Text(plain(message)))
+
+    def profiled(self, profile: dict[str, Any]) -> None:
+        self.notify(profile_text(profile))
 
     def begin(self, activity: str, total: int, done: int = 0) -> None:
         if self._task is not None:

@@ -23,6 +23,7 @@ from onnxtrain.cli.options import (
     TextColumn,
 )
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.runtime.plan import parse_bytes
 from onnxtrain.tasks import gradient_check, inspection, trained
 from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.hub import locate
@@ -114,6 +115,13 @@ def finetune(
     save_every: Annotated[
         int, Option(min=1, help="Updates between checkpoints.")
     ] = Settings.save_every,
+    max_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="A limit such as 500MB or 2GB. Default: what is free."),
+    ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Print the first steps' time by stage and operator.")
+    ] = False,
     resume: Annotated[
         bool, Option("--resume", help="Continue RUN if it has a checkpoint, else start.")
     ] = False,
@@ -148,9 +156,12 @@ def finetune(
         shuffle=not no_shuffle,
         seed=seed,
         save_every=save_every,
+        max_memory=None if max_memory is None else parse_bytes(max_memory),
     )
     with Display() as display:
-        job = Finetune(settings, output, display, resume=resume, overwrite=overwrite)
+        job = Finetune(
+            settings, output, display, resume=resume, overwrite=overwrite, profile=profile
+        )
         result = job.plan() if dry_run else job.run()
     if dry_run and not as_json:
         reports.show_plan(result)
@@ -273,4 +284,4 @@ def main() -> None:
             )
         )
     except MemoryError:
-        sys.exit("Out of memory. Lower --max-length, or train fewer weights.")
+        sys.exit("Out of memory. Pass a lower --max-memory or --max-length.")

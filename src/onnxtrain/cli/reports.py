@@ -10,6 +10,7 @@ from rich.text import Text
 
 from onnxtrain.cli.display import console, plain
 from onnxtrain.errors import listing
+from onnxtrain.runtime.plan import show_bytes
 
 _LABELS = {
     "valid_loss_before": "validation loss before",
@@ -25,14 +26,26 @@ def show(result: Mapping[str, Any], *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
     else:
-        _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in result.items()})
+        shown = _with_sizes(result) | {"profile": None}  # It was shown when it was taken.
+        _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in shown.items()})
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
     out = console()
     out.print("Settings", style="bold")
     counts = {"rows to train on": plan["train_rows"], "rows to validate on": plan["valid_rows"]}
-    _table({key.replace("_", "-"): value for key, value in plan["settings"].items()} | counts, "  ")
+    settings = _with_sizes(plan["settings"])
+    _table({key.replace("_", "-"): value for key, value in settings.items()} | counts, "  ")
+    memory = plan["memory"]
+    out.print("\nMemory", style="bold")
+    choices = {
+        "limit": show_bytes(memory["limit"]),
+        "expected peak": show_bytes(memory["expected"]),
+        "tokens in a slice": f"up to {memory['slice_tokens']}, or one longer row",
+        "stages recomputed": f"up to {memory['recomputed']} of {memory['stages']}",
+        "weights": "streamed, a stage at a time" if memory["streams"] else "held",
+    }
+    _table(choices, "  ")
     weights = plan["trainable"]
     total = sum(map(math.prod, weights.values()))
     out.print(f"\nTrainable: {total:,} parameters in {len(weights)} tensors", style="bold")
@@ -92,6 +105,13 @@ def show_check(result: Mapping[str, Any]) -> None:
         | {each["name"]: f"{each['error']:.1e}  {each['verdict']}" for each in result["gradients"]}
     )
     console().print(result["conclusion"], style="bold")
+
+
+def _with_sizes(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: show_bytes(value) if value and key.endswith("_memory") else value
+        for key, value in values.items()
+    }
 
 
 def _by_layer(rows: Mapping[str, str]) -> dict[str, str]:

@@ -28,6 +28,7 @@ class Store:
         self._digest = hashlib.sha256()
         self._outcomes: dict[str, array.array[int]] = {}
         self.notices: list[str] = []
+        self.longest = 0
 
     @property
     def fingerprint(self) -> str:
@@ -65,6 +66,7 @@ class Store:
         self._count(line, f"truncated to {length} tokens; raise --max-length to keep more")
 
     def _add(self, numbers: Array) -> None:
+        self.longest = max(self.longest, len(numbers))
         stored = numbers.astype("<u4").tobytes()
         self._digest.update(len(stored).to_bytes(8) + stored)
         self._offsets.append(self._offsets[-1] + self._file.write(stored))

@@ -15,6 +15,7 @@ from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
+from onnxtrain.graph import mapping
 from onnxtrain.graph.libraries import RULED
 
 Array = NDArray[Any]
@@ -73,9 +74,21 @@ def save(model: ir.Model, path: StrPath, *, external: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Writing in place would corrupt a file that this model's own weights are mapped from.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as scratch:
-        ir.save(model, Path(scratch, path.name), format="protobuf", external_data=data)
+        ir.save(
+            model,
+            Path(scratch, path.name),
+            format="protobuf",
+            external_data=data,
+            callback=lambda *_: mapping.release(),  # Only one weight is resident at a time.
+        )
         for file in sorted(Path(scratch).iterdir(), reverse=True):
             file.replace(path.parent / file.name)
+
+
+def bytes_to_save(model: ir.Model) -> int:
+    """The memory that `save` takes. Protobuf copies what it holds, and again to encode it."""
+    sizes = [tensor_of(value).nbytes for value in model.graph.initializers.values()]
+    return max(sizes, default=0) if sum(sizes) > _SINGLE_FILE_BYTES else 7 * sum(sizes) // 2
 
 
 def tensor_of(value: ir.Value) -> ir.TensorProtocol:
@@ -136,7 +149,7 @@ class _WeightReader:
                     f"{tensor.name} ends at byte {end:,}. {_FETCH_AGAIN}"
                 )
             if path not in self.mapped:
-                self.mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+                self.mapped[path] = mapping.map_file(path)
         except OSError as error:
             raise OnnxTrainError(
                 f"{path}: {error.strerror}. It holds the model's weights. {_FETCH_AGAIN}"

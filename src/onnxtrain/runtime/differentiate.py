@@ -8,14 +8,13 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.derivative import Derivative, Pass
 from onnxtrain.autodiff.driver import blocked, cut_off, require_tensors, seedable, varying
-from onnxtrain.autodiff.registry import rule_for
 from onnxtrain.files import StrPath, write_json
 from onnxtrain.graph import storage
-from onnxtrain.graph.editing import opset_of, stand_ins
+from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import ModelLike, name_of
-from onnxtrain.graph.walk import INTERNAL, free_values
+from onnxtrain.graph.walk import free_values
 from onnxtrain.runtime.checks import Names, as_names, differentiable, look_up
 from onnxtrain.runtime.lowering import lowered
 from onnxtrain.transforms.prepare import prepare
@@ -63,7 +62,8 @@ def differentiate(model: ModelLike, wrt: Names, *, outputs: Names | None = None)
     taken = {name_of(value) for value in [*graph.inputs, *graph.outputs]}
     for value, seed in derivative.seeds.items():
         seed.name = _unused(f"{value.name}.grad", taken)
-    reached, backward = derivative.backward(seeded)
+    reached = derivative.gradients(seeded)
+    backward = derivative.backward(list(reached.values()))
     copies = [
         ir.val(_unused(f"{value.name}.grad", taken), type=value.type, shape=value.shape)
         for value in reached
@@ -114,12 +114,6 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def _standard(node: ir.Node, opset: int) -> list[ir.Node]:
-    """An operator of ours in terms of those that the runtime has."""
-    rule = rule_for(node) if node.domain == INTERNAL else None
-    return stand_ins(node, rule.formula, opset) if rule and rule.formula else [node]
-
-
 def _model(
     name: str,
     graph: Pass,
@@ -127,9 +121,8 @@ def _model(
     defaults: Mapping[str, ir.TensorProtocol],
     opsets: Mapping[str, int],
 ) -> ir.Model:
-    graph = Pass(lowered(graph.nodes, opsets[""]), graph.outputs)
+    nodes = lowered(graph.nodes, opsets[""])
     # Weights go through the protobuf as inputs, so that they are never copied.
-    nodes = [new for node in graph.nodes for new in _standard(node, opsets[""])]
     constants = {
         name_of(value): value
         for value in free_values(nodes, graph.outputs)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+from onnxtrain.arrays import clear
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph import storage
@@ -89,8 +90,7 @@ class Module:
         }
 
     def zero_grad(self) -> None:
-        for gradient in self.gradients.values():
-            gradient.fill(0)
+        clear(self.gradients.values())
 
     def train(self, mode: bool = True) -> Self:
         """In training mode dropout is on, and batch normalisation uses each batch's statistics."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.arrays import flat_zeros
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array, ModelLike, name_of, set_contents, tensor_of
 from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up
@@ -53,7 +54,7 @@ class Network:
                 "gradient. Leave it out of what you train."
             )
         self.parameters = self.tuning.initial_parameters(seed)
-        self.gradients = {name: np.zeros(a.shape, a.dtype) for name, a in self.parameters.items()}
+        self.gradients = flat_zeros(self.parameters)
         self.buffers = {
             name: np.array(array, np.float32 if tensor_of(value).dtype in HALF else None)
             for name, array in statistics.items()
@@ -86,6 +87,9 @@ class Network:
         """The outputs in evaluation mode, keeping nothing."""
         feeds = checked_inputs(inputs, self.inputs) | self.buffers
         return self._mode(False).program.forward(feeds, self.parameters, Keep.NOTHING)[0]
+
+    def program(self, training: bool) -> Program:
+        return self._mode(training).program
 
     def owns(self, saved: Saved) -> bool:
         return any(mode.program is saved.program for mode in self._modes.values())

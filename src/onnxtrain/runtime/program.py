@@ -1,12 +1,15 @@
 """A graph as a chain of stages, and the schedule that runs them forwards and backwards."""
 
 import enum
+import operator
 from collections import ChainMap
-from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.arrays import Rows, in_chunks
 from onnxtrain.autodiff.driver import (
     Blocker,
     backpropagate,
@@ -29,8 +32,6 @@ class Keep(enum.Enum):
     """What a forward pass keeps for the backward pass."""
 
     NOTHING = enum.auto()
-    INPUTS = enum.auto()
-    """Each stage's inputs. Its forward pass runs again just before its backward pass."""
     ACTIVATIONS = enum.auto()
 
 
@@ -38,17 +39,19 @@ class Keep(enum.Enum):
 class Tape:
     """What one forward pass kept, by stage. The backward pass uses it up."""
 
-    keep: Keep
     stages: list[dict[str, Array]]
+    recomputed: Collection[Stage]
+    """These kept only their inputs, and run forward again just before their backward pass."""
 
     def copy(self) -> "Tape":
-        return Tape(self.keep, list(self.stages))
+        return Tape(list(self.stages), self.recomputed)
 
 
 class Program:
     """Computes `outputs` from `inputs` in a prepared model, and gradients for `wrt`.
 
-    Any other input of the graph is a parameter: the caller passes it to both passes.
+    Any other input of the graph is a parameter: the caller passes it to both passes. A memory plan
+    sets `recomputed`, which picks the stages that keep only their inputs, and `after_stage`.
     """
 
     def __init__(
@@ -58,6 +61,9 @@ class Program:
         outputs: Sequence[ir.Value],
         wrt: Collection[ir.Value],
     ) -> None:
+        self.recomputed: Callable[[Mapping[str, Array]], Collection[Stage]] = lambda inputs: ()
+        self.after_stage: Callable[[], None] = lambda: None
+        self.inputs, self.opset = inputs, model.opset_imports[""]
         self._origin = model.meta.get("origin") or "The model"
         require_tensors(wrt)
         self._opsets = dict(model.opset_imports)
@@ -67,9 +73,9 @@ class Program:
         self._refusal: GradientError | None = None
         self.output_names = [name_of(value) for value in outputs]
         seeded = seedable(outputs, self._live)
-        self._stages, self.reached = self._differentiate(seeded)
+        self.stages, self.reached = self._differentiate(seeded)
         self._barred: set[str] = set()
-        if any(stage.blocked for stage in self._stages):
+        if any(stage.blocked for stage in self.stages):
             blockers = self._blockers(seeded, wrt)
             self._refusal = blocked(blockers, self._origin)
             # An output beyond a blocker does no harm until it is given a gradient.
@@ -77,14 +83,14 @@ class Program:
             if beyond.issuperset(seeded):
                 raise self._refusal
             self._barred = {name_of(value) for value in beyond.intersection(seeded)}
-            self._stages, self.reached = self._differentiate([v for v in seeded if v not in beyond])
+            self.stages, self.reached = self._differentiate([v for v in seeded if v not in beyond])
         self._seeded = {name_of(value) for value in seeded}
         self._wrt = {name_of(value) for value in wrt}
         require_known_operators(self._nodes, self._origin)
-        for stage in self._stages:
+        for stage in self.stages:
             stage.load()
         self._last_reader = {
-            name: index for index, stage in enumerate(self._stages) for name in stage.input_names
+            name: index for index, stage in enumerate(self.stages) for name in stage.input_names
         }
 
     def require_gradients(self, values: Collection[ir.Value]) -> None:
@@ -92,23 +98,22 @@ class Program:
         if missed := [value for value in values if value not in self.reached]:
             raise self._refusal or cut_off(self._nodes, missed)
 
-    def saved_bytes_per_token(self, length: int) -> int:
-        return sum(stage.saved_bytes_per_token(length) for stage in self._stages)
-
     def forward(
         self, inputs: Mapping[str, Array], parameters: MutableMapping[str, Array], keep: Keep
     ) -> tuple[dict[str, Array], Tape]:
-        values, tape = dict(inputs), Tape(keep, [])
-        for index, stage in enumerate(self._stages):
-            save = keep is Keep.ACTIVATIONS and bool(stage.reached)
+        keeps = keep is Keep.ACTIVATIONS
+        values, tape = dict(inputs), Tape([], self.recomputed(inputs) if keeps else ())
+        for index, stage in enumerate(self.stages):
+            save = keeps and bool(stage.reached) and stage not in tape.recomputed
             outputs, saved = stage.forward(ChainMap(values, parameters), save=save)
-            if keep is Keep.INPUTS and stage.reached:
+            if stage in tape.recomputed:
                 saved = {name: values[name] for name in stage.input_names}
             tape.stages.append(saved)
             for name in stage.input_names:
                 if self._last_reader[name] == index and name not in self.output_names:
                     del values[name]
             values |= outputs
+            self.after_stage()
         return {name: values[name] for name in self.output_names}, tape
 
     def backward(
@@ -122,21 +127,16 @@ class Program:
         if self._refusal and not self._barred.isdisjoint(output_gradients):
             raise self._refusal
         pending = {name: dy for name, dy in output_gradients.items() if name in self._seeded}
-        results: dict[str, Array] = {}
-        for stage in reversed(self._stages):
+        for stage in reversed(self.stages):
             saved = tape.stages.pop()
             arrived = {name: pending.pop(name) for name in stage.output_names if name in pending}
             if not arrived or not stage.reached:
                 continue
-            if tape.keep is Keep.INPUTS:
-                _, saved = stage.forward(ChainMap(saved, parameters), save=True)
-            for name, share in stage.backward(parameters, saved, arrived).items():
-                if name in into:
-                    into[name][...] += share
-                else:
-                    totals = results if name in self._wrt else pending
-                    totals[name] = totals[name] + share if name in totals else share
-        return results
+            if stage in tape.recomputed:
+                saved = stage.forward(ChainMap(saved, parameters), save=True)[1]
+            _add_shares(stage.backward(parameters, saved, arrived), parameters, into, pending)
+            self.after_stage()
+        return {name: gradient for name, gradient in pending.items() if name in self._wrt}
 
     def _differentiate(self, seeded: Collection[ir.Value]) -> tuple[list[Stage], set[ir.Value]]:
         templates: dict[Hashable, Template] = {}
@@ -148,6 +148,25 @@ class Program:
 
     def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
         # A shared template knows only its first stage's nodes, so this walks the whole graph.
-        builder = Builder(self._opsets[""])
+        builder = Builder(self.opset)
         seeds = [(value, Tensor(builder, value)) for value in seeded]
         return backpropagate(builder, self._nodes, seeds, wrt)[1]
+
+
+def _add_shares(
+    shares: Mapping[str, Array | Rows],
+    parameters: Mapping[str, Array],
+    into: Mapping[str, Array],
+    pending: dict[str, Array],
+) -> None:
+    sums = []
+    for name, share in shares.items():
+        if isinstance(share, Rows):
+            if name not in into:
+                pending[name] = pending.get(name, 0) + np.zeros_like(parameters[name])
+            share.add_to(into[name] if name in into else pending[name])
+        elif name in into:
+            sums.append((into[name], share))
+        else:
+            pending[name] = pending[name] + share if name in pending else share
+    in_chunks(operator.iadd, sums)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,40 +15,60 @@ import onnxruntime
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.libraries import session_options
 from onnxtrain.graph.storage import Array
+from onnxtrain.machine import cores
+from onnxtrain.runtime.profile import Profile
 
 PROVIDERS = ["CPUExecutionProvider"]
+_ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 12}
+"""Few regions, cut exactly, fragment least. A region's index takes 3% of its size at once."""
 
 
 class Session:
     """Runs one of our graphs node by node as it is written, or a file as it would be deployed."""
 
     def __init__(self, model: onnx.ModelProto | Path) -> None:
-        is_file = isinstance(model, Path)
-        options = session_options() if is_file else _options()
-        source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        self._source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        self._session = self._load()
+        self.input_names = [value.name for value in self._session.get_inputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        names: Sequence[str] | None = None,
+        *,
+        counted_as: tuple[str, str] = ("model", "forward"),
+    ) -> dict[str, Array]:
+        """`feeds` may hold more than the graph reads. A profile counts the time for a stage."""
+        names = self.output_names if names is None else names
+        profile = Profile.active
+        session = profile.twin(self, self._load) if profile else self._session
+        began = time.perf_counter_ns()
         try:
-            self._session = onnxruntime.InferenceSession(
-                source, options, PROVIDERS, enable_fallback=False
+            results = session.run(names, {name: feeds[name] for name in self.input_names})
+        except Exception as error:
+            raise OnnxTrainError(
+                f"onnxruntime could not run the model: {runtime_message(error)}\n"
+                "Check the inputs' shapes and values."
+            ) from error
+        if profile:
+            profile.add(*counted_as, time.perf_counter_ns() - began)
+        return dict(zip(names, results, strict=True))
+
+    def _load(self, profile_prefix: Path | None = None) -> onnxruntime.InferenceSession:
+        options = session_options() if isinstance(self._source, str) else _options()
+        options.intra_op_num_threads = cores()
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+        try:
+            return onnxruntime.InferenceSession(
+                self._source, options, PROVIDERS, enable_fallback=False
             )
         except Exception as error:  # The runtime's errors share no narrower base.
             raise OnnxTrainError(
                 f"onnxruntime cannot load the model: {runtime_message(error)}\n"
                 "Check that it runs for inference on the CPU."
             ) from error
-        self.input_names = [value.name for value in self._session.get_inputs()]
-        self.output_names = [value.name for value in self._session.get_outputs()]
-
-    def run(self, feeds: Mapping[str, Any], names: Sequence[str] | None = None) -> dict[str, Array]:
-        """`feeds` may hold more than the graph reads."""
-        names = self.output_names if names is None else names
-        try:
-            results = self._session.run(names, {name: feeds[name] for name in self.input_names})
-        except Exception as error:
-            raise OnnxTrainError(
-                f"onnxruntime could not run the model: {runtime_message(error)}\n"
-                "Check the inputs' shapes and values."
-            ) from error
-        return dict(zip(names, results, strict=True))
 
 
 def feedable(tensor: ir.TensorProtocol) -> Any:
@@ -85,7 +106,8 @@ def _options() -> onnxruntime.SessionOptions:
     # default order would dequantize every weight before the first is used.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    options.enable_mem_pattern = False
+    # Both of these hold buffers beyond their last use. The arena keeps freed ones warm.
+    options.enable_mem_pattern = options.enable_mem_reuse = False
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Each session has its own threads, which must not spin while another session runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -98,7 +120,7 @@ def _register_shared_arena() -> None:
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
     try:
-        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(_ARENA))
     except RuntimeError as error:
         if "already been registered" not in str(error):  # The host program's arena serves too.
             raise

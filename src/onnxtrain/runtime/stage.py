@@ -1,21 +1,39 @@
 """One stage's two passes. Stages that differ only in their weights share their sessions."""
 
 import functools
-import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
+from onnxtrain.arrays import Rows
 from onnxtrain.autodiff.derivative import Derivative, Pass
 from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.expression import new_name
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import free_values, made_by, reads
+from onnxtrain.graph.walk import free_values, is_random, made_by, reads
 from onnxtrain.runtime.lowering import lowered
 from onnxtrain.runtime.session import Session, feedable
 from onnxtrain.transforms.stages import StageGraph
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A session, with the graph that it runs."""
+
+    session: Session
+    graph: Pass
+
+
+@dataclass(frozen=True)
+class Backward:
+    """For each value in `reached`, the session returns its gradient or, if `sparse`, its rows."""
+
+    reached: list[ir.Value]
+    sparse: list[bool]
+    loaded: Loaded
 
 
 class Template:
@@ -31,23 +49,31 @@ class Template:
         self.graph, self._opsets = graph, opsets
         self.fed = _fed(graph)
         self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, opsets[""])
-        self._backward: dict[frozenset[ir.Value], tuple[list[ir.Value], Session | None]] = {}
+        self._backward: dict[frozenset[ir.Value], Backward | None] = {}
 
     @functools.cached_property
-    def forward(self) -> Session:
+    def forward(self) -> Loaded:
         """Returns the stage's outputs, then the saved values that are not its inputs."""
         return self._load(self.derivative.forward(self.graph.outputs), self.fed)
 
-    def backward(self, seeded: Sequence[ir.Value]) -> tuple[list[ir.Value], Session | None]:
-        """The values that get a gradient from these outputs, and the session that returns them."""
+    def backward(self, seeded: Collection[ir.Value] | None = None) -> Backward | None:
+        """The pass from these outputs, or from all. None if their gradients reach nothing."""
+        seeded = self.derivative.seeds if seeded is None else seeded
         key = frozenset(seeded)
         if key not in self._backward:
-            reached, graph = self.derivative.backward(seeded)
+            gradients = self.derivative.gradients(seeded)
+            rows = [v not in self.graph.inputs and g.meta.get("rows") for v, g in gradients.items()]
+            parts = [each or [g] for each, g in zip(rows, gradients.values(), strict=True)]
+            graph = self.derivative.backward([value for part in parts for value in part])
             given = {*self.fed, *self.derivative.saved, *self.derivative.seeds.values()}
-            self._backward[key] = reached, self._load(graph, given) if reached else None
+            self._backward[key] = (
+                Backward(list(gradients), list(map(bool, rows)), self._load(graph, given))
+                if gradients
+                else None
+            )
         return self._backward[key]
 
-    def _load(self, graph: Pass, given: Collection[ir.Value]) -> Session:
+    def _load(self, graph: Pass, given: Collection[ir.Value]) -> Loaded:
         nodes = list(graph.nodes)
         # An output must be a node's, and each must be an array of its own.
         outputs: list[ir.Value] = []
@@ -63,7 +89,7 @@ class Template:
         # MatMulNBits is fast only on a private, prepacked copy of its weight. Its formula reads the
         # mapped file instead.
         nodes = lowered(nodes, self._opsets[""], also=["MatMulNBits"])
-        return Session(to_proto(nodes, inputs, outputs, self._opsets))
+        return Loaded(Session(to_proto(nodes, inputs, outputs, self._opsets)), Pass(nodes, outputs))
 
 
 class Stage:
@@ -83,7 +109,7 @@ class Stage:
         key = _signature(graph, seeds, wrt)
         if key not in templates:
             templates[key] = Template(graph, seeds, wrt, opsets)
-        self._template = template = templates[key]
+        self.template = template = templates[key]
         theirs, ours = [*template.fed, *template.graph.outputs], [*fed, *graph.outputs]
         self._own = dict(zip(theirs, ours, strict=True))
         self._variables = {
@@ -100,31 +126,25 @@ class Stage:
         self.output_names = [name_of(value) for value in graph.outputs]
         self.reached = [self._own[value] for value in template.derivative.reached]
         self.blocked = bool(template.derivative.blockers)
+        self.graph = graph
+        self.repeatable = not any(map(is_random, graph.nodes))
+        """Whether a second forward pass gives what the first did."""
+        self._label = self.output_names[-1]
 
     def load(self) -> None:
         """Create the sessions now, so that a fault shows before any training."""
-        _ = self._template.forward, self._template.backward(list(self._template.derivative.seeds))
-
-    def saved_bytes_per_token(self, length: int) -> int:
-        """Roughly what `forward` saves. A third open dimension is taken for attention's keys."""
-        total = 0
-        for value in self._template.derivative.saved:
-            dims = dims_of(value) or ()
-            fixed = [dim for dim in dims if isinstance(dim, int)]
-            if opened := len(dims) - len(fixed):
-                total += 4 * math.prod(fixed) * (length if opened > 2 else 1)
-        return total
+        _ = self.template.forward, self.template.backward()
 
     def forward(
         self, values: Mapping[str, Array], *, save: bool
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """The outputs, and what `backward` needs. `values` has the inputs and the parameters."""
-        session, feeds = self._template.forward, self._feeds(values)
+        session, feeds = self.template.forward.session, self._feeds(values)
         names = session.output_names[: len(self.output_names)]
-        results = session.run(feeds, None if save else names)
+        results = session.run(feeds, None if save else names, counted_as=(self._label, "forward"))
         outputs = {our: results[their] for our, their in zip(self.output_names, names, strict=True)}
         results |= feeds
-        kept = map(name_of, self._template.derivative.saved if save else [])
+        kept = map(name_of, self.template.derivative.saved if save else [])
         return outputs, {name: results[name] for name in kept}
 
     def backward(
@@ -132,16 +152,21 @@ class Stage:
         parameters: Mapping[str, Array],
         saved: Mapping[str, Array],
         gradients: Mapping[str, Array],
-    ) -> dict[str, Array]:
+    ) -> dict[str, Array | Rows]:
         """The gradients of inputs and parameters, from those of any of the outputs."""
-        seeds = self._template.derivative.seeds
+        seeds = self.template.derivative.seeds
         dys = {v: gradients[name] for v in seeds if (name := name_of(self._own[v])) in gradients}
-        reached, session = self._template.backward(list(dys))
-        if session is None:
+        backward = self.template.backward(dys)
+        if backward is None:
             return {}
         feeds = self._feeds(parameters) | dict(saved)
-        results = session.run(feeds | {name_of(seeds[value]): dy for value, dy in dys.items()})
-        return {name_of(self._own[v]): g for v, g in zip(reached, results.values(), strict=True)}
+        feeds |= {name_of(seeds[value]): dy for value, dy in dys.items()}
+        found = backward.loaded.session.run(feeds, counted_as=(self._label, "backward"))
+        results = iter(found.values())
+        return {
+            name_of(self._own[v]): Rows(next(results), next(results)) if sparse else next(results)
+            for v, sparse in zip(backward.reached, backward.sparse, strict=True)
+        }
 
     def _feeds(self, values: Mapping[str, Array]) -> dict[str, Any]:
         variables = self._variables.items()

@@ -19,6 +19,7 @@ Item = TypeVar("Item", covariant=True)
 
 class Rows(Protocol[Item]):
     notices: list[str]
+    longest: int
 
     @property
     def fingerprint(self) -> str: ...
@@ -76,6 +77,11 @@ class Corpus(Generic[Item]):
                 "There are too few rows to hold any out. Pass --valid to validate."
             )
         return self._split[1] or None
+
+    @property
+    def longest(self) -> int:
+        """No row has more tokens."""
+        return max(rows.dataset.longest for rows in (self.train, self.valid) if rows)
 
     def read(self, path: Path) -> Selection[Item]:
         dataset = self._read(path)

@@ -9,6 +9,10 @@ def detect(folder: ModelFolder) -> TaskName:
     if (folder.graph.parent / GENAI_CONFIG).exists():
         return "causal-lm"
     graph = storage.load(folder.graph).graph
+    for weight in graph.initializers.values():
+        weight.const_value = (
+            None  # A graph has cycles, so it would hold them until it is collected.
+        )
     if any(str(value.name).startswith("past") for value in graph.inputs):
         return "causal-lm"
     # A masked language model also has logits for each token, but it can see the answers.

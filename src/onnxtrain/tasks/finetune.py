@@ -6,9 +6,12 @@ from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
+from onnxtrain import machine
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
+from onnxtrain.runtime.plan import MemoryPlan, make_plan, show_bytes
+from onnxtrain.runtime.profile import Profiler
 from onnxtrain.tasks.classify.encoder import Encoder
 from onnxtrain.tasks.classify.task import ClassifyTask
 from onnxtrain.tasks.detect import detect
@@ -35,6 +38,7 @@ class Finetune:
         *,
         resume: bool = False,
         overwrite: bool = False,
+        profile: bool = False,
     ) -> None:
         if resume and overwrite:
             raise OnnxTrainError("--resume keeps a run and --overwrite discards it. Pass one.")
@@ -64,6 +68,8 @@ class Finetune:
         self._batches = Batches(self._train.indices, settings.batch_size, order)
         self._steps = settings.total_steps(self._batches.per_epoch)
         self._schedule = settings.learning_rates(self._steps)
+        self._profiler = Profiler(observer.profiled) if profile else None
+        self._memory = self._plan_memory()
 
     def plan(self) -> dict[str, Any]:
         """The settings as they apply, the trainable weights, and the first row."""
@@ -79,6 +85,7 @@ class Finetune:
             "train_rows": len(self._train),
             "valid_rows": len(self._valid or ()),
             "trainable": {names.get(n, n): list(a.shape) for n, a in self._task.parameters.items()},
+            "memory": dataclasses.asdict(self._memory),
             "first_row": self._task.first_row(),
         }
 
@@ -91,16 +98,41 @@ class Finetune:
             if not done:
                 self._validate(0)
             loop = Loop(task, optimizer, self._schedule, self._step, self._state, folder, every)
+            if self._profiler:
+                around = self._profiler.around_steps(self._steps - done)
+                loop = dataclasses.replace(loop, around_step=around)
             self._observer.begin("Training", self._steps, done)
             done = loop.run(done, self._steps, lambda record: self._observer.advance(1, record))
             if done < self._steps:
                 raise OnnxTrainError(
                     f"Stopped after step {done}, which is saved. Add --resume to continue."
                 )
+            # Writing copies weights, in the room that these leave.
+            del loop, optimizer
+            task.gradients.clear()
             with new_folder(folder.model) as target:
                 task.write(target)
             self._validate(done)
             return self._summary()
+
+    def _plan_memory(self) -> MemoryPlan:
+        demand = self._task.demand()
+        state = 3 * sum(parameter.nbytes for parameter in self._task.parameters.values())
+        kept = self._earlier["slice_tokens"] if self._earlier else None
+        plan = make_plan(demand, state, self._settings.max_memory, kept)
+        plan.impose(demand)
+        self._task.slice_to(plan.slice_tokens)
+        if kept not in (None, plan.slice_tokens):
+            self._observer.notify(
+                f"Slices of {kept} tokens no longer fit in memory. With {plan.slice_tokens}, "
+                "sums round a little differently than in an uninterrupted run."
+            )
+        if plan.recomputed:
+            self._observer.notify(
+                f"To stay near {show_bytes(plan.expected)}, up to {plan.recomputed} of "
+                f"{plan.stages} stages run twice. A higher --max-memory would be faster."
+            )
+        return plan
 
     def _restore(self, optimizer: AdamW) -> int:
         """Start the folder afresh, or take up its last checkpoint. Returns the steps done."""
@@ -108,6 +140,7 @@ class Finetune:
             "settings": dataclasses.asdict(self._settings),
             "date": self._today.isoformat(),
             "steps": self._steps,
+            "slice_tokens": self._memory.slice_tokens,
             "base": str(self._graph),
             "fingerprints": {
                 "model": self._task.fingerprint,
@@ -165,6 +198,9 @@ class Finetune:
         validations = [record for record in records if "valid_loss" in record] or [{}]
         before, after = validations[0], validations[-1]
         seconds = sum(update["seconds"] for update in updates)
+        peak, limit = machine.peak_bytes(), self._settings.max_memory
+        if limit and peak > limit:
+            self._observer.notify(f"The run went over --max-memory: it took {show_bytes(peak)}.")
         return {
             "model": str(self._folder.model),
             "steps": self._steps,
@@ -172,6 +208,8 @@ class Finetune:
             **{f"{name}_before": score for name, score in before.items() if name != "step"},
             **{name: score for name, score in after.items() if name != "step"},
             "tokens_per_second": sum(update["tokens"] for update in updates) / (seconds or 1),
+            "peak_memory": peak,
+            **({"profile": self._profiler.result} if self._profiler else {}),
         }
 
 

@@ -14,3 +14,6 @@ class Observer:
 
     def advance(self, count: int, record: dict[str, Any] | None = None) -> None:
         """`record` is an update's line of the log."""
+
+    def profiled(self, profile: dict[str, Any]) -> None:
+        """Where a few steps spent their time."""

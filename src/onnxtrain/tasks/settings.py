@@ -13,7 +13,7 @@ TaskName = Literal["causal-lm", "classify"]
 
 _DEFAULT_EPOCHS = 3
 _WARMUP_SHARE = 0.05
-_MAY_CHANGE = {"model", "subfolder", "data", "valid", "steps", "epochs", "save_every"}
+_MAY_CHANGE = {"model", "subfolder", "data", "valid", "steps", "epochs", "save_every", "max_memory"}
 """On resuming. Files may move, since it is their contents that are compared."""
 
 
@@ -44,6 +44,7 @@ class Settings:
     shuffle: bool = True
     seed: int = 0
     save_every: int = 100
+    max_memory: int | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:

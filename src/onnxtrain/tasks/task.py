@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.plan import Demand
 from onnxtrain.tasks.corpus import Corpus
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.transforms.tuning import Tuning
@@ -23,6 +24,12 @@ class Task(Protocol):
     @property
     def fingerprint(self) -> str:
         """Of the model's files."""
+
+    def demand(self) -> Demand:
+        """What the largest batch asks of memory."""
+
+    def slice_to(self, tokens: int) -> None:
+        """Run at most this many tokens at a time, but for a longer row."""
 
     def first_row(self) -> dict[str, Any]:
         """`ids`, and `pieces` of `text` that are `supervised` or not; perhaps more."""

@@ -1,9 +1,10 @@
 """Checkpoints: folders of safetensors and JSON that appear whole or not at all."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.numpy
@@ -63,11 +64,30 @@ def latest(folder: Path, notify: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
+class _Stored(Mapping[str, Array]):
+    """Reads each array when it is asked for, so that resuming needs no second copy of them."""
+
+    def __init__(self, path: Path) -> None:
+        file: Any = safetensors.safe_open(path, "numpy", backend="pread")
+        self._file, self._names = file, dict.fromkeys(file.keys())
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(name)
+        array: Array = self._file.get_tensor(name)
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def _load(path: Path) -> Checkpoint:
     state = read_versioned(path / "state.json", FORMAT_VERSION)
     parameters, optimizer = (
-        safetensors.numpy.load_file(path / f"{name}.safetensors")
-        for name in ("parameters", "optimizer")
+        _Stored(path / f"{name}.safetensors") for name in ("parameters", "optimizer")
     )
     return Checkpoint(state["step"], state["metrics_bytes"], parameters, optimizer)
 

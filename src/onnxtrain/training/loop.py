@@ -5,9 +5,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from onnxtrain.arrays import clear
 from onnxtrain.graph.storage import Array
 from onnxtrain.training import checkpoints
 from onnxtrain.training.optimizers import AdamW, Trainable, clip_grad_norm
@@ -29,13 +31,15 @@ class Loop:
     folder: RunFolder
     save_every: int
     max_norm: float = 1.0
+    around_step: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
     def run(self, done: int, steps: int, report: Callable[[dict[str, Any]], None]) -> int:
         """Train until `steps` updates are made, or a signal asks to stop. Returns their number."""
         saved_at = time.monotonic()
         with _stop_requests() as stop:
             while done < steps and not stop.is_set():
-                record = self._step(done)
+                with self.around_step():
+                    record = self._step(done)
                 done += 1
                 self.folder.log(record)
                 report(record)
@@ -47,8 +51,7 @@ class Loop:
 
     def _step(self, done: int) -> dict[str, Any]:
         began = time.perf_counter()
-        for gradient in self.model.gradients.values():
-            gradient.fill(0)
+        clear(self.model.gradients.values())
         loss, tokens = self.accumulate(done)
         norm = clip_grad_norm(self.model, self.max_norm)
         self.optimizer.step()

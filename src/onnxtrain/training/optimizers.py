@@ -1,17 +1,17 @@
 """Optimizers and clipping, with PyTorch's rules and defaults."""
 
 import abc
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
 
+from onnxtrain.arrays import flat_zeros, in_chunks
 from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
-
-_CHUNK = 1 << 16
-"""Elements updated at a time, so that every pass over them stays in the cache."""
 
 
 class Trainable(Protocol):
@@ -45,28 +45,30 @@ class _Optimizer(abc.ABC):
         self.lr = lr
         self._module, self._slots, self._steps = module, slots, 0
         self._state = {
-            f"{name}/{slot}": np.zeros(parameter.shape, parameter.dtype)
-            for name, parameter in module.parameters.items()
+            f"{name}/{slot}": zeros
             for slot in slots
+            for name, zeros in flat_zeros(module.parameters).items()
         }
 
     def step(self) -> None:
         """Update the parameters from their gradients, which are not cleared."""
-        gradients = self._module.gradients
-        if broken := [name for name, array in gradients.items() if not np.isfinite(array).all()]:
+        parameters, gradients = self._module.parameters, self._module.gradients
+        _make_contiguous(parameters)
+        if not math.isfinite(_squared_norm(gradients)) and (
+            broken := [name for name, array in gradients.items() if not np.isfinite(array).all()]
+        ):
             raise GradientError(
                 f"The gradient of {listing(broken, 3)} is not finite, so nothing was updated. "
                 "Lower the learning rate, or check the inputs."
             )
         lr = self.lr(self._steps) if callable(self.lr) else self.lr
         self._steps += 1
-        parameters = self._module.parameters
-        for name in parameters:
-            # An array that the user put in may be a view that cannot be updated through a flat one.
-            parameters[name] = np.require(parameters[name], requirements=["C", "W"])
-            state = [self._state[f"{name}/{slot}"] for slot in self._slots]
-            for chunk in _chunks(parameters[name], gradients[name], *state):
-                self._update(lr * self._scales.get(name, 1), *chunk)
+        for scale, names in itertools.groupby(parameters, lambda name: self._scales.get(name, 1)):
+            groups = (
+                [parameters[n], gradients[n], *(self._state[f"{n}/{slot}"] for slot in self._slots)]
+                for n in names
+            )
+            in_chunks(functools.partial(self._update, lr * scale), groups)
 
     def state_dict(self) -> dict[str, Array]:
         """The optimizer's own arrays, not copies, in a form that safetensors can store."""
@@ -151,20 +153,25 @@ def clip_grad_norm(module: Trainable, max_norm: float) -> float:
     """Scale all gradients so that their joint norm is at most `max_norm`. Returns the old norm."""
     if not max_norm > 0:
         raise OnnxTrainError(f"`max_norm` must be positive, not {max_norm}.")
-    norm = math.sqrt(math.fsum(map(_sum_of_squares, module.gradients.values())))
+    norm = math.sqrt(_squared_norm(module.gradients))
     if max_norm < norm < math.inf:
-        for gradient in module.gradients.values():
-            gradient *= max_norm / (norm + 1e-6)
+        scale = max_norm / (norm + 1e-6)
+        in_chunks(lambda chunk: chunk.__imul__(scale), zip(module.gradients.values()))
     return norm
 
 
-def _sum_of_squares(array: Array) -> float:
-    total = math.fsum(np.einsum("i,i", chunk, chunk) for (chunk,) in _chunks(array))
-    # Large but finite values overflow in their own precision.
-    return total if total < math.inf else float(np.square(array, dtype=np.float64).sum())
+def _squared_norm(arrays: dict[str, Array]) -> float:
+    def of(chunk: Array) -> float:
+        total = float(np.einsum("i,i", chunk, chunk))
+        # Large but finite values overflow in their own precision.
+        return total if total < math.inf else float(np.square(chunk, dtype=np.float64).sum())
+
+    _make_contiguous(arrays)
+    return sum(in_chunks(of, zip(arrays.values())))
 
 
-def _chunks(*arrays: Array) -> Iterator[list[Array]]:
-    flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _CHUNK):
-        yield [array[start : start + _CHUNK] for array in flat]
+def _make_contiguous(arrays: dict[str, Array]) -> None:
+    """An array that the user put in may be a view that cannot be updated through a flat one."""
+    for name, array in arrays.items():
+        if not (array.flags.c_contiguous and array.flags.writeable):
+            arrays[name] = np.array(array, order="C")

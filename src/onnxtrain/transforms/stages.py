@@ -14,7 +14,12 @@ STAGE_WEIGHTS = 1_500_000
 """A stage holds at least this many weights: about a layer of a small transformer."""
 
 _LOOKAHEAD = 8
-"""How many more nodes with weights a stage may take in to reach a narrower cut."""
+"""How many more layers a stage may take in to reach a narrower cut."""
+_THIN = 32
+"""A node with this many times fewer weights than its stage, such as an adapter, is no layer."""
+
+_Width = tuple[float, int]
+_UNCUTTABLE: _Width = (math.inf, 0)
 
 
 @dataclass(frozen=True)
@@ -60,19 +65,24 @@ def _weights_read(node: ir.Node, changing: set[ir.Value]) -> int:
     return sum(map(math.prod, sizes))
 
 
-def _widths(steps: Sequence[ir.Node], weights: Sequence[int]) -> list[float]:
-    """How many activations cross after each step. Masks and positions pass freely."""
+def _widths(steps: Sequence[ir.Node], weights: Sequence[int]) -> list[_Width]:
+    """How many activations cross after each step, and how large. Masks pass freely."""
     weighted = [node for node, count in zip(steps, weights, strict=True) if count]
     activations = downstream(steps, made_by(weighted))
     last_use = {value: index for index, node in enumerate(steps) for value in reads(node)}
     alive: set[ir.Value] = set()
-    widths: list[float] = []
+    widths: list[_Width] = []
     for index, node in enumerate(steps):
         alive.update(value for value in node.outputs if value in activations and is_float(value))
         alive.update(filter(_is_container, node.outputs))
         alive = {value for value in alive if last_use.get(value, -1) > index}
-        widths.append(math.inf if any(map(_is_container, alive)) else len(alive))
+        width = len(alive), sum(map(_rough_size, alive))
+        widths.append(_UNCUTTABLE if any(map(_is_container, alive)) else width)
     return widths
+
+
+def _rough_size(value: ir.Value) -> int:
+    return math.prod(dim if isinstance(dim, int) else 64 for dim in dims_of(value) or ())
 
 
 def _is_container(value: ir.Value) -> bool:
@@ -80,15 +90,16 @@ def _is_container(value: ir.Value) -> bool:
     return isinstance(value.type, ir.SequenceType | ir.OptionalType)
 
 
-def _ends(weights: Sequence[int], widths: Sequence[float], least: int) -> list[int]:
+def _ends(weights: Sequence[int], widths: Sequence[_Width], least: int) -> list[int]:
     weighted = [index for index, count in enumerate(weights) if count]
     ends, start, held = [], 0, 0
     for position, index in enumerate(weighted[:-1]):
         held += weights[index] if index >= start else 0
         if held >= least:
-            horizon = weighted[min(position + _LOOKAHEAD, len(weighted) - 1)]
+            layers = [each for each in weighted[position + 1 :] if weights[each] * _THIN >= held]
+            horizon = layers[_LOOKAHEAD - 1] if len(layers) >= _LOOKAHEAD else weighted[-1]
             narrowest = min(range(index, horizon), key=widths.__getitem__)
-            if widths[narrowest] < math.inf:
+            if widths[narrowest] < _UNCUTTABLE:
                 start, held = narrowest + 1, 0
                 ends.append(start)
     return [*ends, len(weights)]

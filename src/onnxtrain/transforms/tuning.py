@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.arrays import flat_zeros
 from onnxtrain.errors import listing
-from onnxtrain.graph import editing
+from onnxtrain.graph import editing, mapping
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.transforms import lora as adapting
 from onnxtrain.transforms.integers import layer_weights
@@ -58,14 +59,23 @@ class Tuning:
         return " ".join(notices) or None
 
     def initial_parameters(self, seed: int) -> dict[str, Array]:
-        parameters = {}
-        for name in self.weights:
-            tensor = tensor_of(self._base.graph.initializers[name])
-            dtype = np.float32 if tensor.dtype in HALF else None
-            parameters[name] = np.array(tensor.numpy(), dtype, order="C")
+        """In one flat buffer, so that an optimizer can sweep them all."""
+        stored = {n: tensor_of(self._base.graph.initializers[n]) for n in self.weights}
+        initial = {name: tensor.numpy() for name, tensor in stored.items()}
         random = np.random.default_rng(seed)
         for adapter in self.adapters.values():
-            parameters |= adapter.initial(random)
+            initial |= adapter.initial(random)
+        halves = [name for name, tensor in stored.items() if tensor.dtype in HALF]
+        wide = {name: np.broadcast_to(np.float32(0), initial[name].shape) for name in halves}
+        parameters = flat_zeros(initial | wide)
+        for name, parameter in parameters.items():
+            parameter[...] = initial[name]
+            if name in stored:
+                mapping.release()
+                if name not in halves:  # The model need not hold a second copy.
+                    self._base.graph.initializers[name].const_value = ir.Tensor(
+                        parameter, name=name
+                    )
         return parameters
 
     def training_model(self, parameters: Mapping[str, Array]) -> ir.Model:

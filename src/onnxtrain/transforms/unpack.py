@@ -87,7 +87,7 @@ def _evaluated(node: ir.Node, build: Callable[[Builder], Tensor]) -> Array:
 def _dequantize(node: Node) -> Tensor:
     source, builder = node.source, node.builder
     if source.op_type == "MatMulNBits":
-        return dequantize(node, 0, node.attribute("N"))
+        return dequantize(node, builder.arange(node.attribute("N")))
     if source.op_type == "MatMulBnb4":
         return decode(node)
     inputs = [node.optional(index) for index in range(len(source.inputs))]

@@ -35,7 +35,11 @@ def moved_back(x: Tensor, dy: Tensor, move: Callable[[Tensor], Tensor]) -> Tenso
 @gradient("Gather")
 def gather(node: Node, dy: Tensor) -> Gradients:
     data, indices = node.inputs
-    return scatter_add(data, indices, dy, node.attribute("axis", 0))
+    dense = scatter_add(data, indices, dy, node.attribute("axis", 0))
+    if node.attribute("axis", 0) == 0:
+        # For a weight, a stage returns these instead of a table that is nearly all zeros.
+        dense.value.meta["rows"] = indices.value, dy.value
+    return dense
 
 
 @gradient("GatherElements")

@@ -11,7 +11,7 @@ from onnxtrain.graph.expression import Node, Tensor, concat, matmul
 from onnxtrain.graph.walk import MICROSOFT
 
 GATHER = f"{MICROSOFT}.GatherBlockQuantized"
-_BAND_WEIGHTS = 1 << 22
+BAND_WEIGHTS = 1 << 22
 """A large matrix is dequantized in bands of rows, each of about this many weights."""
 
 _FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
@@ -28,17 +28,19 @@ _CODES = (np.hstack([_FP4, -_FP4]), _NF4)
 @formula(f"{MICROSOFT}.MatMulNBits", keep_kernel=True, settings=[2, 3])
 def matmul_nbits(node: Node) -> list[Tensor]:
     rows, columns = node.attribute("N"), node.attribute("K")
-    band = math.ceil(rows / math.ceil(rows * columns / _BAND_WEIGHTS))
+    band = math.ceil(rows / math.ceil(rows * columns / BAND_WEIGHTS))
     x = node.input(0)
     parts = [
-        matmul(x, dequantize(node, start, min(start + band, rows)), flip_b=True)
+        matmul(
+            x, dequantize(node, node.builder.arange(min(start + band, rows), start)), flip_b=True
+        )
         for start in range(0, rows, band)
     ]
     return [concat(parts, -1) + (node.optional(5) or 0)]
 
 
-def dequantize(node: Node, start: int, end: int) -> Tensor:
-    """Rows `start` to `end` of a `MatMulNBits` weight, as `[end - start, K]`."""
+def dequantize(node: Node, picked: Tensor) -> Tensor:
+    """Some rows of a `MatMulNBits` weight, as `[len(picked), K]`."""
     rows, columns = node.attribute("N"), node.attribute("K")
     bits, block = node.attribute("bits", 4), node.attribute("block_size")
     zeros, groups = node.optional(3), node.optional(4)
@@ -47,7 +49,6 @@ def dequantize(node: Node, start: int, end: int) -> Tensor:
         raise UnsupportedError("has a gradient rule only for plainly packed 2, 4 and 8 bits")
     if groups and packed_zeros:
         raise UnsupportedError("has g_idx with packed zero points, which the runtime ignores")
-    picked = node.builder.arange(end, start)
     blocks = math.ceil(columns / block)
     packed = node.input(1).reshape(rows, blocks * block * bits // 8)
     scales = node.input(2).reshape(rows, blocks)
@@ -63,7 +64,7 @@ def dequantize(node: Node, start: int, end: int) -> Tensor:
     group_of = groups.slice(0, 0, columns) if groups else node.builder.arange(columns) // block
 
     def spread(per_block: Tensor) -> Tensor:
-        return per_block.reshape(rows, blocks).slice(0, start, end).op("Gather", group_of, axis=1)
+        return per_block.reshape(rows, blocks).op("Gather", picked).op("Gather", group_of, axis=1)
 
     levels = gather(node.builder.full(scales.shape, 1, scales.dtype))
     return (levels + (2 ** (bits - 1) - spread(zeros) if zeros else 0)) * spread(scales)

@@ -15,13 +15,16 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.footprint import Extent
 from onnxtrain.tasks.model_folder import ModelFolder, fingerprint
 from onnxtrain.transforms.packing import map_real_tokens
 
 Slice = tuple[list[int], dict[str, Array]]
 
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
-_SLICE_TOKENS = 2048
+SLICE_TOKENS = 2048
+_PADDED_SHARE = 2
+"""Attention's padded rows hold at most this many times a slice's tokens."""
 _SLICE_COST = 160
 """What one more slice costs, in tokens: mostly its own copy of every weight's gradient."""
 _SCORES_PER_TOKEN = 1024
@@ -31,8 +34,11 @@ _SCORES_PER_TOKEN = 1024
 class Encoder:
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
-        self._model = storage.load(folder.graph)
-        self._inputs = {name_of(v): v for v in self._model.graph.inputs if not v.is_initializer()}
+        model = storage.load(folder.graph)
+        self._unused = [model]
+        self._files = [folder.graph, *model.meta["weight_files"]]
+        inputs = {name_of(v): v for v in model.graph.inputs if not v.is_initializer()}
+        self._inputs = {name: (v.dtype or ir.DataType.INT64).numpy() for name, v in inputs.items()}
         if IDS not in self._inputs or set(self._inputs) - {IDS, MASK, TYPES}:
             raise OnnxTrainError(
                 f"{folder.graph} takes {listing(self._inputs)}, and a text encoder takes {IDS}, "
@@ -41,7 +47,7 @@ class Encoder:
         self.config = folder.config("config.json")
         self._rows, self._length = (
             size if isinstance(size, int) and size > 0 else None
-            for size in self._inputs[IDS].shape or (None, None)
+            for size in inputs[IDS].shape or (None, None)
         )
         limits = [
             self._length,
@@ -49,7 +55,7 @@ class Encoder:
             folder.config("tokenizer_config.json").get("model_max_length"),
         ]
         self.longest: float = min(filter(None, limits), default=math.inf)
-        self.slice_tokens = _SLICE_TOKENS
+        self.slice_tokens = SLICE_TOKENS
         """The most tokens that a slice computes, unless one row has more."""
 
     def needs_padding(self) -> str | None:
@@ -59,10 +65,8 @@ class Encoder:
         return "the model's inputs have fixed sizes" if self._rows or self._length else None
 
     def model(self) -> ir.Model:
-        """A private copy of the graph."""
-        model = self._model.clone()
-        model.meta["origin"] = self.folder.graph
-        return model
+        """The caller's own. No copy stays here, since it would hold the weights a second time."""
+        return self._unused.pop() if self._unused else storage.load(self.folder.graph)
 
     def tokenizer(self, max_length: int) -> tokenizers.Tokenizer:
         backend = load_backend(self.folder.tokenizer)
@@ -71,7 +75,7 @@ class Encoder:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint([self.folder.graph, *self._model.meta["weight_files"]])
+        return fingerprint(self._files)
 
     def slices(self, rows: Sequence[Array], *, packed: bool = False) -> Iterator[Slice]:
         """Inputs for rows of like length, with those rows' places. Filler rows may follow them.
@@ -85,6 +89,16 @@ class Encoder:
             filler = places[:1] * ((self._rows or len(places)) - len(places))
             feeds = self.feeds([rows[index] for index in places + filler])
             yield places, feeds | map_real_tokens(feeds[MASK]) if packed else feeds
+
+    def sample(self, lengths: Sequence[int], *, packed: bool) -> dict[str, Array]:
+        """Inputs in the shapes that rows of these lengths give."""
+        feeds = self.feeds([np.zeros(min(n, self._length or n), np.int64) for n in lengths])
+        return feeds | map_real_tokens(feeds[MASK]) if packed else feeds
+
+    def largest(self, most: int, rows: int, longest: int, *, packed: bool) -> list[Extent]:
+        """Bounds on the slices of a batch of that many rows: one long row, and several rows."""
+        area = min(most * (_PADDED_SHARE if packed else 1), rows * longest)
+        return [Extent(1, longest, longest), Extent(area / longest, longest, min(most, area))]
 
     def write(self, model: ir.Model, classes: Sequence[str], target: Path) -> None:
         self.folder.copy_companions(target)
@@ -100,10 +114,7 @@ class Encoder:
         ids = np.full(mask.shape, self.config.get("pad_token_id") or 0)
         ids[mask] = np.concatenate(rows)
         feeds = {IDS: ids, MASK: mask, TYPES: np.zeros_like(ids)}
-        return {
-            name: feeds[name].astype((value.dtype or ir.DataType.INT64).numpy())
-            for name, value in self._inputs.items()
-        }
+        return {name: feeds[name].astype(dtype) for name, dtype in self._inputs.items()}
 
     def _cheapest_ends(self, lengths: Sequence[int], packed: bool) -> list[int]:
         """Where to cut sorted rows, weighing padding against the cost of a slice."""
@@ -111,8 +122,9 @@ class Encoder:
         best: list[tuple[float, list[int]]] = [(0, [])]
         for end, longest in enumerate(lengths, 1):
             width = self._length or longest
-            # Attention still works on padded rows, which may take up twice the budget.
-            most = self._rows or max(1, self.slice_tokens * (2 if packed else 1) // width)
+            most = self._rows or max(
+                1, self.slice_tokens * (_PADDED_SHARE if packed else 1) // width
+            )
             # Without a mask, padding would change a row's result.
             starts = [
                 start

@@ -11,11 +11,13 @@ import onnx_ir as ir
 
 from onnxtrain.data.labelled import Example, Labelled
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.graph import editing
+from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.network import Network
+from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.session import Session
-from onnxtrain.tasks.classify.encoder import Encoder, Slice
+from onnxtrain.tasks.classify.encoder import SLICE_TOKENS, Encoder, Slice
 from onnxtrain.tasks.classify.head import LOGITS, add_head, classes_of_head
 from onnxtrain.tasks.classify.unpadding import Unpadding
 from onnxtrain.tasks.corpus import Corpus, Selection
@@ -59,6 +61,22 @@ class ClassifyTask:
     @property
     def fingerprint(self) -> str:
         return self._encoder.fingerprint
+
+    def demand(self) -> Demand:
+        rows, packed = self.settings.batch_size, self.padded_because is None
+        assert rows is not None
+        encoder, program = self._encoder, self._network.program(training=True)
+        return Demand(
+            program,
+            Footprint(program, functools.partial(encoder.sample, packed=packed)),
+            lambda most: encoder.largest(most, rows, self.corpus.longest, packed=packed),
+            writing=storage.bytes_to_save(self._network.deployed()),
+            most_tokens=SLICE_TOKENS,
+            other_programs=[self._network.program(training=False)],
+        )
+
+    def slice_to(self, tokens: int) -> None:
+        self._encoder.slice_tokens = tokens
 
     def first_row(self) -> dict[str, Any]:
         row = self.corpus.train[0]

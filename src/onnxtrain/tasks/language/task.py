@@ -14,6 +14,7 @@ from onnxtrain.data.records import tidy
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.plan import Demand
 from onnxtrain.tasks.corpus import Corpus, Selection
 from onnxtrain.tasks.language.causal_lm import CausalLM
 from onnxtrain.tasks.language.decoder import Decoder
@@ -45,6 +46,13 @@ class LanguageTask:
     @property
     def fingerprint(self) -> str:
         return self._decoder.fingerprint
+
+    def demand(self) -> Demand:
+        assert self.settings.batch_size is not None
+        return self._model.demand(self.settings.batch_size, self.corpus.longest)
+
+    def slice_to(self, tokens: int) -> None:
+        self._model.slice_tokens = tokens
 
     def first_row(self) -> dict[str, Any]:
         row, tokenizer = self.corpus.train[0], self._decoder.tokenizer(self._today)

@@ -27,9 +27,14 @@ class TrainingGraph:
     inputs: list[ir.Value]
     hidden: ir.Value
     head_inputs: list[ir.Value]
+    logits: ir.Value
     losses: ir.Value
     vocabulary: int
     padded_because: str | None
+
+    @property
+    def width(self) -> int:
+        return int((dims_of(self.hidden) or ())[-1])
 
 
 def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> TrainingGraph:
@@ -71,7 +76,9 @@ def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> Traini
     editing.insert(builder.nodes, graph)
     editing.set_outputs(graph, [losses.value])
     head_inputs = [hidden, labels, smoothing]
-    return TrainingGraph(model, inputs, hidden, head_inputs, losses.value, vocabulary, because)
+    return TrainingGraph(
+        model, inputs, hidden, head_inputs, logits, losses.value, vocabulary, because
+    )
 
 
 def _keep_only_logits(graph: ir.Graph) -> None:

@@ -1,0 +1,99 @@
+"""A frozen output head as `scale * (hidden @ W.T + bias)`, whose rows can be read in bands."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.autodiff.registry import UnsupportedError
+from onnxtrain.autodiff.rules.quantized import dequantize
+from onnxtrain.graph.dims import dims_of, known
+from onnxtrain.graph.editing import detach
+from onnxtrain.graph.expression import Builder, Node, Tensor
+from onnxtrain.graph.walk import downstream, free_values, nodes_for
+
+_FLOAT = ir.DataType.FLOAT
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    product: ir.Node
+    matrix: ir.Value
+    by_columns: bool
+    """Whether the stored matrix has a column for each token, rather than a row."""
+    bias: ir.Value | None
+    scale: float
+
+    def band(self, start: Tensor, end: Tensor) -> Tensor:
+        """The weights of the tokens from `start` to `end`, laid out as they are stored."""
+        if self.by_columns:
+            return Tensor(start.builder, self.matrix).slice(1, start, end).cast(_FLOAT)
+        return self.rows(start.reshape().op("Range", end.reshape(), 1))
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        if self.product.op_type == "MatMulNBits":
+            return dequantize(Node(tokens.builder, self.product), tokens)
+        picked = Tensor(tokens.builder, self.matrix).op("Gather", tokens, axis=int(self.by_columns))
+        return (picked.transpose(1, 0) if self.by_columns else picked).cast(_FLOAT)
+
+
+def linear_head(
+    hidden: ir.Value, logits: ir.Value, parameters: Collection[str], opset: int
+) -> LinearHead | None:
+    """None if the head is trained, or does more than this, such as capping its logits."""
+    nodes = nodes_for([logits], {hidden})
+    if logits.dtype != _FLOAT or any(value.name in parameters for value in free_values(nodes)):
+        return None
+    changing = downstream(nodes, [hidden])
+    product, *tail = (node for node in nodes if node.outputs[0] in changing)
+    found = _stored_matrix(product, opset) if product.inputs[0] is hidden else None
+    if found is None:
+        return None
+    bias = product.inputs[5] if len(product.inputs) > 5 else None
+    scale, last = product.attributes.get_float("alpha", 1.0), product.outputs[0]
+    for node in tail:
+        others = [value for value in node.inputs if value is not last]
+        other = others[0] if len(others) == 1 and others[0] not in changing else None
+        number = known(other)
+        if not others and node.op_type in ("Identity", "Cast") and node.outputs[0].dtype == _FLOAT:
+            pass
+        elif node.op_type == "Add" and other is not None and bias is None and scale == 1:
+            if dims_of(other) != (dims_of(logits) or ())[-1:]:
+                return None
+            bias = other
+        elif node.op_type == "Mul" and number is not None and number.size == 1:
+            scale *= number.item()
+        elif node.op_type == "Div" and node.inputs[0] is last and number is not None:
+            if number.size != 1:
+                return None
+            scale /= number.item()
+        else:
+            return None
+        last = node.outputs[0]
+    return LinearHead(product, *found, bias, scale)
+
+
+def _stored_matrix(product: ir.Node, opset: int) -> tuple[ir.Value, bool] | None:
+    matrix = product.inputs[1] if len(product.inputs) > 1 else None
+    if matrix is None:
+        return None
+    if product.op_type == "MatMulNBits":
+        builder = Builder(opset)
+        try:
+            dequantize(Node(builder, product), builder.arange(1))
+        except UnsupportedError:
+            return None
+        finally:
+            detach(builder.nodes)
+        return matrix, False
+    if product.op_type not in ("MatMul", "FusedMatMul") or product.attributes.get_int("transA"):
+        return None
+    by_columns = not product.attributes.get_int("transB")
+    while (view := matrix.producer()) and view.op_type in ("Identity", "Cast", "Transpose"):
+        assert view.inputs[0] is not None
+        if view.op_type == "Cast" and matrix.dtype != _FLOAT:
+            return None
+        by_columns ^= view.op_type == "Transpose" and view.attributes.get_ints("perm", [1])[0] == 1
+        matrix = view.inputs[0]
+    is_stored = matrix.const_value is not None and len(matrix.const_value.shape) == 2
+    return (matrix, by_columns) if is_stored else None
