@@ -17,9 +17,9 @@ from onnxtrain.machine import cores
 Array = NDArray[Any]
 Result = TypeVar("Result")
 
-_CHUNK = 1 << 16
-"""Elements handled at a time, so that every pass over them stays in the cache."""
-_FEWEST_CHUNKS = 8
+_CHUNK = 1 << 18
+"""Elements at a time: few enough for the cache, and enough that threads seldom need the lock."""
+_FEWEST_CHUNKS = 2
 """Less than this for each thread does not pay for waking it."""
 
 

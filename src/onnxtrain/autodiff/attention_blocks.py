@@ -22,6 +22,9 @@ BLOCK_SCORES = 1 << 20
 FEWEST_QUERIES = 64
 """Every block passes over the keys and their gradients, which a thinner one would not repay."""
 
+CAUSAL_QUERIES = 128
+"""A causal block has no more, since it then skips the keys that come after it."""
+
 KERNEL_SCORES = 1 << 22
 """The most that a forward kernel which holds all its scores is given."""
 
@@ -115,16 +118,20 @@ def _in_blocks(operands: Operands, names: Collection[str]) -> Results:
     wide = ir.DataType.FLOAT if dtype.itemsize < 4 else dtype
     a = operands.map(lambda x: x.cast(wide), "q", "k", "v", "bias", "sink", "dy", "expected")
 
+    def queries(a: Operands) -> Tensor:
+        length = a.q.builder.sizes(a.q.size(2))
+        return length.op("Min", CAUSAL_QUERIES) if a.last else length
+
     def rows(a: Operands) -> Results:
         return _along(
             _QUERIES,
             a,
-            _fitting(a.q, a.k.size(2)).op("Max", FEWEST_QUERIES),
+            _fitting(a.q, a.k.size(2)).op("Min", queries(a)).op("Max", FEWEST_QUERIES),
             whole=lambda whole: _block(whole, names),
             part=lambda part: _block_of_visible_keys(part, names),
         )
 
-    most_rows = _fitting(a.q, a.q.size(2) * a.q.builder.sizes(a.k.size(2))).op("Max", 1)
+    most_rows = _fitting(a.q, queries(a) * a.k.size(2)).op("Max", 1)
     results = _along(_ROWS, a, most_rows, whole=rows, part=rows)
     mark(next(iter(results.values())), a)
     return {name: result.cast(dtype) for name, result in results.items()}

@@ -16,6 +16,8 @@ from onnxtrain.graph.walk import MICROSOFT
 
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max
+_WIDE = 256
+"""From this many columns on, transposing a product's left side first beats `transA`."""
 
 _serial = itertools.count()
 
@@ -274,9 +276,13 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
 def matmul(
     a: Tensor, b: Tensor, *, flip_a: bool = False, flip_b: bool = False, scale: float = 1.0
 ) -> Tensor:
-    """`scale * a @ b` for stacks of matrices, transposing either without a copy."""
+    """`scale * a @ b` for stacks of matrices, either of which may be transposed."""
     if not (flip_a or flip_b) and scale == 1:
         return a @ b
+    if flip_a and a.rank == b.rank == 2:
+        columns = b.size(0 if flip_b else 1)
+        if not isinstance(columns, int) or columns >= _WIDE:
+            return matmul(a.transpose(1, 0), b, flip_b=flip_b, scale=scale)
     attributes = {"transA": int(flip_a), "transB": int(flip_b), "alpha": float(scale)}
     if a.rank == b.rank == 2:
         return a.op("Gemm", b, **attributes)

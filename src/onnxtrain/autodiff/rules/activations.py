@@ -11,7 +11,7 @@ from onnxtrain.graph.walk import MICROSOFT
 
 @gradient("Relu")
 def relu(node: Node, dy: Tensor) -> Gradients:
-    return dy * node.output.op("Sign")
+    return dy * (node.output > 0).cast(dy.dtype)
 
 
 @gradient("Sigmoid")
