@@ -109,9 +109,8 @@ def test_the_backward_node_tells_its_sizes():
     case = UNEVEN["padded window"]
     model, wrt = prepare_for(ir.from_proto(case.model()), case.wrt)
     graph = model.graph
-    _, backward = Derivative(list(graph), graph.inputs, graph.outputs, wrt, 22).backward(
-        graph.outputs
-    )
+    derivative = Derivative(list(graph), graph.inputs, graph.outputs, wrt, 22)
+    backward = derivative.backward(list(derivative.gradients(graph.outputs).values()))
     sizes = list(filter(None, map(attention_blocks.sizes_of, backward.nodes)))
     assert sizes == [((3, HEADS, 7, WIDTH), (3, SHARED, 7, WIDTH))]
 
