@@ -50,7 +50,9 @@ class Adapter:
     def b(self) -> str:
         return f"{self.part.name}.lora_B.weight"
 
-    def initial(self, random: np.random.Generator) -> dict[str, Array]:
+    def initial(self, seed: int) -> dict[str, Array]:
+        """Follows from the layer's name, so that a part of a model starts as the whole would."""
+        random = np.random.default_rng([seed, *self.part.name.encode()])
         bound = 1 / math.sqrt(self.inputs)
         return {
             self.a: random.uniform(-bound, bound, (self.rank, self.inputs)).astype(np.float32),

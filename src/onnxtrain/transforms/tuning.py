@@ -62,9 +62,8 @@ class Tuning:
         """In one flat buffer, so that an optimizer can sweep them all."""
         stored = {n: tensor_of(self._base.graph.initializers[n]) for n in self.weights}
         initial = {name: tensor.numpy() for name, tensor in stored.items()}
-        random = np.random.default_rng(seed)
         for adapter in self.adapters.values():
-            initial |= adapter.initial(random)
+            initial |= adapter.initial(seed)
         halves = [name for name, tensor in stored.items() if tensor.dtype in HALF]
         wide = {name: np.broadcast_to(np.float32(0), initial[name].shape) for name in halves}
         parameters = flat_zeros(initial | wide)
