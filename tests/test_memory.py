@@ -76,7 +76,8 @@ def demand(built, monkeypatch):
     return open_model(built("gemma3"), (), LoRA(rank=4)).demand(64, 100)
 
 
-def test_less_memory_buys_smaller_slices_and_recomputation(demand, holding):
+def test_less_memory_buys_smaller_slices_and_recomputation(demand, holding, monkeypatch):
+    monkeypatch.setattr(plan.gc, "collect", lambda: None)  # Slow among PyTorch's many objects.
     roomy = plan.make_plan(demand, 0, None)
     assert (roomy.slice_tokens, roomy.recomputed, roomy.streams) == (plan.USUAL_TOKENS, 0, False)
     plans = []

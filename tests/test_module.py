@@ -53,7 +53,7 @@ def test_two_forwards_then_two_backwards_add_up(stage_weights, monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", stage_weights)
     model, weights = graphs.mlp(sizes=(5, 8, 8, 8, 8, 3))
     module = onnxtrain.Module(model, input_gradients=["x"])
-    assert len(module._network._mode(True).program._stages) == (5 if stage_weights == 1 else 1)
+    assert len(module._network.program(True).stages) == (5 if stage_weights == 1 else 1)
     batches = [(normal(rows, 5), normal(rows, 3)) for rows in (4, 1)]
     expected = [torch_mlp(weights, x, dy) for x, dy in batches]
     passes = [module.forward({"x": x}) for x, _ in batches]
