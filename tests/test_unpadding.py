@@ -21,6 +21,7 @@ from onnxtrain.tasks.classify.task import ClassifyTask
 from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
+from onnxtrain.training.strategy import Strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters'.
 LABELS = ["blue", "green", "red"]
@@ -73,6 +74,8 @@ def task(tmp_path):
         observer.notify = notices.append
         settings = Settings(model=str(folder), data=str(data), train=train)
         made = ClassifyTask(Encoder(ModelFolder.at(folder)), settings, observer, **options)
+        made.ranks = Strategy()
+        made.ranks.adopt(made)
         made.notices = [notice for notice in notices if "padding" in notice]
         return made
 
@@ -96,7 +99,9 @@ def assert_packed_like_padded(make):
             if "lora_B" in name:
                 parameter[...] = random.normal(0, 0.1, parameter.shape)
     rows = uneven_rows()
-    assert packed.accumulate(rows, 0) == pytest.approx(padded.accumulate(rows, 0), rel=1e-5)
+    assert packed.ranks.accumulate(rows, 0) == pytest.approx(
+        padded.ranks.accumulate(rows, 0), rel=1e-5
+    )
     largest = max(map(np.linalg.norm, padded.gradients.values()))
     for name, expected in padded.gradients.items():
         # A key's bias has no gradient but for rounding.
@@ -196,7 +201,9 @@ def test_a_model_whose_padding_matters_runs_padded(form, bert, task, tmp_path):
         save(folder, call=LEAKS[form])
     made, rows = task(folder, "lora"), uneven_rows()
     assert "padding" in made.padded_because and len(made.notices) == 1
-    assert made.accumulate(rows, 0) == task(folder, "lora", pack=False).accumulate(rows, 0)
+    assert made.ranks.accumulate(rows, 0) == task(folder, "lora", pack=False).ranks.accumulate(
+        rows, 0
+    )
 
 
 def test_the_trial_catches_what_the_proof_would_miss(task, tmp_path, monkeypatch):
@@ -215,8 +222,12 @@ def test_dropout_runs_packed_and_only_in_training(bert, task, tmp_path):
     onnx.save(model, folder / "model.onnx")
     dropping, plain, rows = task(folder), task(bert), uneven_rows()
     assert dropping.padded_because is None
-    assert dropping.accumulate(rows, 0) == dropping.accumulate(rows, 0) != plain.accumulate(rows, 0)
-    scores = [each.validate(each.corpus.train) for each in (dropping, plain)]
+    assert (
+        dropping.ranks.accumulate(rows, 0)
+        == dropping.ranks.accumulate(rows, 0)
+        != plain.ranks.accumulate(rows, 0)
+    )
+    scores = [each.ranks.score(rows) for each in (dropping, plain)]
     assert scores[0] == pytest.approx(scores[1])
 
 

@@ -13,8 +13,10 @@ from onnxtrain.runtime.vjp import vjp
 from onnxtrain.training.fit import fit
 from onnxtrain.training.optimizers import SGD, AdamW, clip_grad_norm
 from onnxtrain.training.schedules import Schedule
+from onnxtrain.transforms.joining import join
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.objectives import L1, MSE, BCEWithLogits, CrossEntropy
+from onnxtrain.transforms.splitting import split
 
 __version__ = _version("onnxtrain")
 
@@ -33,6 +35,8 @@ __all__ = [
     "clip_grad_norm",
     "differentiate",
     "fit",
+    "join",
     "register_gradient",
+    "split",
     "vjp",
 ]

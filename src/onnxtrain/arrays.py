@@ -79,6 +79,11 @@ def clear(arrays: Iterable[Array]) -> None:
     in_chunks(lambda chunk: chunk.fill(0), ([array] for array in arrays))
 
 
+def flat_runs(arrays: Iterable[Array]) -> list[Array]:
+    """As few flat views as cover the arrays."""
+    return [run for (run,) in _joined(zip(arrays))]
+
+
 def _joined(groups: Iterable[Sequence[Array]]) -> Iterator[list[Array]]:
     """Flat views of the groups. Groups that lie side by side in all their buffers become one."""
     run: list[tuple[Array, int, int]] = []

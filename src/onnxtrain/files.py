@@ -32,6 +32,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read one of our own JSON files, refusing a format from a later release."""
     content = read_json(path)
+    require_version(content, newest, path)
+    return content
+
+
+def require_version(content: dict[str, Any], newest: int, path: object) -> None:
     version = content.get("format_version")
     if not isinstance(version, int):
         raise OnnxTrainError(f"{path} has no format_version, so onnxtrain did not write it.")
@@ -40,7 +45,6 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to {newest}. "
             "Upgrade onnxtrain."
         )
-    return content
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -40,7 +40,10 @@ def peak_bytes() -> int:
 
 
 def free_bytes() -> int:
-    """How much more this process can take without swapping or being killed."""
+    """How much more this process can take without swapping or being killed.
+
+    Ranks on one machine divide it.
+    """
     free = [psutil.virtual_memory().available]
     for group in _control_groups("memory"):
         for limit, (use, caches) in _MEMORY_FILES.items():
@@ -48,12 +51,15 @@ def free_bytes() -> int:
                 stats = dict(line.split() for line in _text(group / "memory.stat").splitlines())
                 held = int(_text(group / use)) - sum(int(stats.get(key, 0)) for key in caches)
                 free.append(int(_text(group / limit)) - held)
-    return max(0, int(min(free)))
+    return max(0, int(min(free))) // _local_ranks()
 
 
 @functools.cache
 def cores() -> int:
-    """The threads worth running: physical cores, within affinity, quota and OMP_NUM_THREADS."""
+    """The threads worth running: physical cores, within affinity, quota and OMP_NUM_THREADS.
+
+    Ranks on one machine divide them.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -62,8 +68,23 @@ def cores() -> int:
         with contextlib.suppress(ValueError):
             quota, period = map(int, _text(group / "cpu.max").split() or old)
             limits += [math.ceil(quota / period)] if quota > 0 else []
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdecimal() and int(asked) else min(limits)
+    asked, ranks = _count("OMP_NUM_THREADS"), _local_ranks()
+    # torchrun sets it to 1 when it starts several ranks, so that value says nothing.
+    return asked if asked > (1 if ranks > 1 else 0) else max(1, min(limits) // ranks)
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun or its like started. It is 0 without one."""
+    return _count("WORLD_SIZE") if "RANK" in os.environ else 0
+
+
+def _local_ranks() -> int:
+    return _count("LOCAL_WORLD_SIZE") or 1
+
+
+def _count(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -29,8 +29,9 @@ def console(*, stderr: bool = False) -> Console:
 class Display(Observer):
     """A bar on a terminal, and a line now and then anywhere else."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, silent: bool = False) -> None:
         self._console = console(stderr=True)
+        self._console.quiet = silent
         self._progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=None),

@@ -22,14 +22,17 @@ from onnxtrain.cli.options import (
     Target,
     TextColumn,
 )
+from onnxtrain.cli.ranks import strategy_for
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.runtime.plan import parse_bytes
-from onnxtrain.tasks import gradient_check, inspection, trained
+from onnxtrain.tasks import gradient_check, inspection, stage_files, trained
 from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language import exports
 from onnxtrain.tasks.settings import Settings, TaskName
 from onnxtrain.training.schedules import Kind
+from onnxtrain.training.strategy import Parallel
+from onnxtrain.transforms.splitting import Tied
 
 app = typer.Typer(
     add_completion=False,
@@ -119,6 +122,9 @@ def finetune(
         str | None,
         Option(metavar="SIZE", help="A limit such as 500MB or 2GB. Default: what is free."),
     ] = None,
+    parallel: Annotated[
+        Parallel | None, Option(help="How the ranks that torchrun starts divide the work.")
+    ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Print the first steps' time by stage and operator.")
     ] = False,
@@ -158,11 +164,13 @@ def finetune(
         save_every=save_every,
         max_memory=None if max_memory is None else parse_bytes(max_memory),
     )
-    with Display() as display:
+    with strategy_for(parallel) as strategy, Display(silent=not strategy.leads) as display:
         job = Finetune(
-            settings, output, display, resume=resume, overwrite=overwrite, profile=profile
+            settings, output, display, strategy, resume=resume, overwrite=overwrite, profile=profile
         )
         result = job.plan() if dry_run else job.run()
+    if result is None or not strategy.leads:
+        return
     if dry_run and not as_json:
         reports.show_plan(result)
     else:
@@ -269,6 +277,44 @@ def check(
         reports.show_check(result)
     if not result["passed"]:
         raise typer.Exit(1)
+
+
+@app.command(epilog="Example: onnxtrain split model.onnx --stages 3 --output stages")
+def split(
+    model: Model,
+    stages: Annotated[int | None, Option(min=1, help="This many stages, of like cost.")] = None,
+    at: Annotated[
+        list[str] | None, Option(metavar="TENSOR", help="Cut after it. Repeat it for more cuts.")
+    ] = None,
+    output: Annotated[Path, Option(metavar="FOLDER", help="A new or empty folder.")] = Path(
+        "stages"
+    ),
+    tied: Annotated[
+        Tied, Option(help="Whether a weight that several stages use is sent on, or copied.")
+    ] = "send",
+    subfolder: Subfolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Cut a model into stages, each of which trains alone."""
+    with Display() as display:
+        source = locate(model, subfolder, display.notify).graph
+        result = stage_files.split(source, output, stages, at or None, tied)
+    if as_json:
+        reports.show(result, as_json=True)
+    else:
+        reports.show_stages(result)
+
+
+@app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")
+def join(
+    stages: Annotated[
+        list[Path], Argument(metavar="STAGE...", help="The stages' files, or the folder of them.")
+    ],
+    output: Annotated[Path, Option(metavar="FILE", help="A new .onnx file.")],
+    as_json: AsJson = False,
+) -> None:
+    """Make one model of the stages that `split` made."""
+    reports.show(stage_files.join(stages, output), as_json=as_json)
 
 
 def main() -> None:

@@ -27,7 +27,17 @@ def show(result: Mapping[str, Any], *, as_json: bool) -> None:
         print(json.dumps(result))
     else:
         shown = _with_sizes(result) | {"profile": None}  # It was shown when it was taken.
+        for key in ("peak_memory_by_rank", "state_by_rank"):
+            sizes = result.get(key, ())
+            shown[key] = ", ".join(map(show_bytes, sizes)) if len(sizes) > 1 else None
         _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in shown.items()})
+
+
+def show_stages(result: Mapping[str, Any]) -> None:
+    for stage in result["stages"]:
+        console().print(plain(stage["model"]), style="bold")
+        facts = {"weights": show_bytes(stage["bytes"]), "takes": listing(stage["inputs"], 4)}
+        _table(facts | {"sends": listing(stage["sends"], 4) or None}, "  ")
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:

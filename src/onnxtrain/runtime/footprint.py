@@ -1,5 +1,6 @@
 """How much memory a program needs for a batch of token rows, read off its graphs."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -69,7 +70,7 @@ class Footprint:
         feeds: Callable[[Sequence[int]], Mapping[str, Array]],
         between: Callable[[int, int], float] = lambda tokens, most: 0,
     ) -> None:
-        self._between, self._stages = between, program.stages
+        self._between, self._stages, self._in_flight = between, program.stages, 1
         samples = [feeds(lengths) for lengths in _PROBES]
         self._axes = [_axis_of(samples, sizes) for sizes in zip(*_EXTENTS, strict=True)]
         self._sizes = [
@@ -80,17 +81,19 @@ class Footprint:
         ]
         for sizes, stage in itertools.product(self._sizes, self._stages):
             sizes.follow(stage.graph.nodes)
-        templates = dict.fromkeys(stage.template for stage in self._stages)
-        self._moments = {template: self._working(template) for template in templates}
-        saved = {template: self._saved(template) for template in templates}
-        self._saves = np.array([saved[stage.template] for stage in self._stages])
-        self._inputs = self._total(v for s in self._stages if s.reached for v in s.graph.inputs)
-        self.optional = [stage for stage in self._stages if stage.reached and stage.repeatable]
-        """The stages that can be recomputed, in the order in which they are chosen."""
-        weights = [_mapped(stage) for stage in self._stages]
-        self.mapped = {tensor: size for each in weights for tensor, size in each.items()}
-        self.largest_stage = max(sum(each.values()) for each in weights)
-        """In bytes of mapped weights."""
+        self._measure()
+
+    def part(self, stages: list[Stage], in_flight: int, *, is_last: bool) -> "Footprint":
+        """Of these stages alone, when that many slices await their backward pass at once."""
+        part = copy.copy(self)
+        part._stages, part._in_flight = stages, in_flight
+        if not is_last:
+            part._between = lambda tokens, most: 0
+        part._measure()
+        return part
+
+    def size(self, values: Iterable[ir.Value], extent: Extent) -> float:
+        return float(self._total(values) @ _terms(extent))
 
     def kept(self, extent: Extent) -> float:
         """The bytes that the forward pass keeps when nothing is recomputed."""
@@ -102,7 +105,8 @@ class Footprint:
         working = {t: max(m.peak(extent) for m in passes) for t, passes in self._moments.items()}
         saves = dict(zip(self._stages, self._saves @ terms, strict=True))
         kept = self.kept(extent) - np.cumsum([0, *(saves[stage] for stage in self.optional)])
-        busiest = max(*working.values(), self._between(extent.tokens, most))
+        kept *= self._in_flight
+        busiest = max([*working.values(), self._between(extent.tokens, most)])
         # By the time a stage is recomputed, the later ones have let go of what they saved.
         again = max((saves[s] + working[s.template] for s in self.optional), default=0) + kept[-1]
         return np.asarray(np.maximum(kept + busiest, again))
@@ -113,6 +117,19 @@ class Footprint:
         )
         rows, length = rows or _EXTENTS[1].rows, length or _EXTENTS[1].length
         return Extent(rows, length, tokens or int(rows * length))
+
+    def _measure(self) -> None:
+        templates = dict.fromkeys(stage.template for stage in self._stages)
+        self._moments = {template: self._working(template) for template in templates}
+        saved = {template: self._saved(template) for template in templates}
+        self._saves = np.reshape([saved[s.template] for s in self._stages], (-1, len(_POWERS)))
+        self._inputs = self._total(v for s in self._stages if s.reached for v in s.graph.inputs)
+        self.optional = [stage for stage in self._stages if stage.reached and stage.repeatable]
+        """The stages that can be recomputed, in the order in which they are chosen."""
+        weights = [_mapped(stage) for stage in self._stages]
+        self.mapped = {tensor: size for each in weights for tensor, size in each.items()}
+        self.largest_stage = max((sum(each.values()) for each in weights), default=0)
+        """In bytes of mapped weights."""
 
     def _saved(self, template: Template) -> Array:
         passed = {*template.graph.inputs, *template.graph.outputs}

@@ -14,6 +14,7 @@ from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.saved import Saved
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.objectives import LOSS, Loss
+from onnxtrain.transforms.stage_record import record_of
 
 
 class Module:
@@ -26,7 +27,8 @@ class Module:
         lora: Adapters to add and train.
         loss: A loss such as `CrossEntropy()`, or a model that computes one from inputs named
             after this model's outputs. It becomes the output `"loss"`.
-        input_gradients: The inputs whose gradients `backward` returns.
+        input_gradients: The inputs whose gradients `backward` returns. The default is none, but
+            for the activations that enter a stage.
         seed: Seeds the adapters' initial values, and dropout.
 
     Attributes:
@@ -42,12 +44,16 @@ class Module:
         trainable: Names | None = None,
         lora: LoRA | None = None,
         loss: Loss | ModelLike | None = None,
-        input_gradients: Names = (),
+        input_gradients: Names | None = None,
         seed: int = 0,
     ) -> None:
         patterns = None if trainable is None else as_names(trainable)
-        self._upstream = as_names(input_gradients)
-        self._network = Network(storage.load(model), patterns, lora, loss, self._upstream, seed)
+        source = storage.load(model)
+        stage = record_of(source)
+        entering = stage.activations if stage else []
+        self._upstream = entering if input_gradients is None else as_names(input_gradients)
+        self._network = Network(source, patterns, lora, loss, self._upstream, seed)
+        self._network.hold()
         if notice := self._network.tuning.notice():
             warnings.warn(notice, stacklevel=2)
         self.input_names = [name_of(value) for value in self._network.inputs]
@@ -102,4 +108,9 @@ class Module:
 
     def export(self, path: StrPath) -> None:
         """Write the trained model for inference, with LoRA as unmerged branches and no loss."""
-        storage.save(self._network.deployed(), path)
+        storage.save(self._network.deployed(self.parameters), path)
+
+
+def network_of(module: Module) -> Network:
+    """For the rest of this package. Users see only the module."""
+    return module._network

@@ -1,6 +1,6 @@
 """A model's parameters and its program for each mode: what a `Module` and a task both train."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,8 @@ class _Mode:
 class Network:
     """Takes over `model`, which should be a private copy. The options are `Module`'s.
 
-    `rewrite` may edit each mode's prepared graph, given the parameters and buffers.
+    `rewrite` may edit each mode's prepared graph, given the parameters and buffers. The parameters
+    can only be read, and have no gradients, until `hold`.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Network:
                 "gradient. Leave it out of what you train."
             )
         self.parameters = self.tuning.initial_parameters(seed)
-        self.gradients = flat_zeros(self.parameters)
+        self.gradients: dict[str, Array] = {}
         self.buffers = {
             name: np.array(array, np.float32 if tensor_of(value).dtype in HALF else None)
             for name, array in statistics.items()
@@ -67,26 +68,38 @@ class Network:
         self._mode(training=True)
         self.reseed(0)
 
-    def reseed(self, step: int) -> None:
-        """Make the next dropout masks depend on the seed and this step alone."""
-        self._random = np.random.PCG64([self._seed, step])
+    def hold(self, names: Collection[str] | None = None) -> None:
+        """Make these parameters, or all, ready to train, and let go of the others."""
+        self.tuning.hold(self.parameters, names)
+        self.gradients.update(flat_zeros(self.parameters))
 
-    def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
+    def reseed(self, *draw: int) -> None:
+        """Make the next dropout masks depend on the seed and these numbers alone."""
+        self._random = np.random.PCG64([self._seed, *draw])
+
+    def feeds(self, inputs: Mapping[str, Any], training: bool) -> dict[str, Array]:
+        """All that the mode's program reads, but for the parameters."""
         mode, feeds = self._mode(training), checked_inputs(inputs, self.inputs)
         if mode.dropouts:
             feeds[modes.SEEDS] = self._random.random_raw(mode.dropouts).astype(np.int32)
         # Copies, so that this pass's backward is not touched by a later pass's update.
-        feeds |= {name: array.copy() for name, array in self.buffers.items()}
-        saved = Saved(mode.program, feeds, self.parameters)
-        outputs = saved.take_outputs()
-        for name, output in mode.updates.items():
+        return feeds | {name: array.copy() for name, array in self.buffers.items()}
+
+    def take_statistics(self, outputs: dict[str, Array], training: bool) -> None:
+        """Move the running statistics from the program's outputs to the buffers."""
+        for name, output in self._mode(training).updates.items():
             self.buffers[name][...] = outputs.pop(output)
+
+    def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
+        saved = Saved(self.program(training), self.feeds(inputs, training), self.parameters)
+        outputs = saved.take_outputs()
+        self.take_statistics(outputs, training)
         return outputs, saved
 
     def predict(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs in evaluation mode, keeping nothing."""
-        feeds = checked_inputs(inputs, self.inputs) | self.buffers
-        return self._mode(False).program.forward(feeds, self.parameters, Keep.NOTHING)[0]
+        feeds = self.feeds(inputs, training=False)
+        return self.program(training=False).forward(feeds, self.parameters, Keep.NOTHING)[0]
 
     def program(self, training: bool) -> Program:
         return self._mode(training).program
@@ -94,9 +107,9 @@ class Network:
     def owns(self, saved: Saved) -> bool:
         return any(mode.program is saved.program for mode in self._modes.values())
 
-    def deployed(self) -> ir.Model:
+    def deployed(self, parameters: Mapping[str, Array]) -> ir.Model:
         """The trained model in evaluation mode, without the loss."""
-        model = self.tuning.deployed(self.parameters)
+        model = self.tuning.deployed(parameters)
         for name, array in self.buffers.items():
             value = model.graph.initializers[name]
             set_contents(value, ir.Tensor(array.astype(tensor_of(value).dtype.numpy()), name=name))

@@ -23,7 +23,7 @@ USUAL_ROOM = 10**9
 """Activations take no more than this, or than the weights, unless a limit is given."""
 
 _SLICES = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
-_SLICE_COST = 80
+SLICE_COST = 80
 """What a slice costs beyond its tokens, in tokens: mostly dequantizing or reading the weights."""
 _STREAMING_COST = 1.03
 _FRAGMENTATION = 1.2
@@ -48,6 +48,8 @@ class Demand:
     most_tokens: int = USUAL_TOKENS
     other_programs: Sequence[Program] = ()
     """These read the same weights, and keep nothing."""
+    exchanged: Callable[[Extent], float] = lambda extent: 0
+    """The buffers for what ranks send each other."""
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,9 @@ def make_plan(
     for tokens in (size for size in _SLICES if size <= demand.most_tokens or size == kept_tokens):
         extents = demand.largest(tokens)
         peaks = np.max([footprint.peaks(extent, tokens) for extent in extents], axis=0)
-        usual_slice = extents[-1].tokens
+        usual_slice, exchanged = extents[-1].tokens, max(map(demand.exchanged, extents))
         for streams, mapped in weights.items():
-            fixed = held + max(state, demand.writing) + mapped + _RESERVE
+            fixed = held + max(state, demand.writing) + mapped + exchanged + _RESERVE
             least = min(least, fixed + _FRAGMENTATION * peaks.min())
             room = min((allowed - fixed) / _FRAGMENTATION, max(usual, peaks.min()))
             if room < peaks.min():
@@ -114,7 +116,7 @@ def make_plan(
                 allowed, expected, tokens, math.ceil(room), count, len(peaks) - 1, streams
             )
             passes = 2 + count / max(1, plan.stages)
-            cost = passes * (1 + _SLICE_COST / usual_slice) * _STREAMING_COST**streams
+            cost = passes * (1 + SLICE_COST / usual_slice) * _STREAMING_COST**streams
             options.append(((tokens != kept_tokens, cost), plan))
     if not options or (limit and so_far > limit):
         raise _too_little(allowed, max(least, so_far), given=limit is not None)

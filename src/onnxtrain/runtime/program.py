@@ -1,9 +1,12 @@
 """A graph as a chain of stages, and the schedule that runs them forwards and backwards."""
 
+import contextlib
+import copy
 import enum
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,13 +22,16 @@ from onnxtrain.autodiff.driver import (
     seedable,
     varying,
 )
-from onnxtrain.errors import GradientError
+from onnxtrain.errors import GradientError, OnnxTrainError
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import require_known_operators
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import downstream, made_by, nodes_for
 from onnxtrain.runtime.stage import Stage, Template
 from onnxtrain.transforms import stages as staging
+
+Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
+"""Makes the named parameters present for a while, and their gradients too if asked."""
 
 
 class Keep(enum.Enum):
@@ -52,6 +58,7 @@ class Program:
 
     Any other input of the graph is a parameter: the caller passes it to both passes. A memory plan
     sets `recomputed`, which picks the stages that keep only their inputs, and `after_stage`.
+    Ranks that divide the parameters set `lend`.
     """
 
     def __init__(
@@ -63,8 +70,9 @@ class Program:
     ) -> None:
         self.recomputed: Callable[[Mapping[str, Array]], Collection[Stage]] = lambda inputs: ()
         self.after_stage: Callable[[], None] = lambda: None
+        self.lend: Lend = lambda names, gradients: contextlib.nullcontext()
         self.inputs, self.opset = inputs, model.opset_imports[""]
-        self._origin = model.meta.get("origin") or "The model"
+        self._outputs, self._origin = outputs, model.meta.get("origin") or "The model"
         require_tensors(wrt)
         self._opsets = dict(model.opset_imports)
         self._nodes = nodes_for(outputs, set(inputs), pace=model.graph)
@@ -72,8 +80,8 @@ class Program:
         self._live = varying(self._nodes, wrt)
         self._refusal: GradientError | None = None
         self.output_names = [name_of(value) for value in outputs]
-        seeded = seedable(outputs, self._live)
-        self.stages, self.reached = self._differentiate(seeded)
+        self._open = seeded = seedable(outputs, self._live)
+        self._differentiate()
         self._barred: set[str] = set()
         if any(stage.blocked for stage in self.stages):
             blockers = self._blockers(seeded, wrt)
@@ -83,15 +91,42 @@ class Program:
             if beyond.issuperset(seeded):
                 raise self._refusal
             self._barred = {name_of(value) for value in beyond.intersection(seeded)}
-            self.stages, self.reached = self._differentiate([v for v in seeded if v not in beyond])
+            self._open = [value for value in seeded if value not in beyond]
+            self._differentiate()
         self._seeded = {name_of(value) for value in seeded}
         self._wrt = {name_of(value) for value in wrt}
         require_known_operators(self._nodes, self._origin)
-        for stage in self.stages:
-            stage.load()
-        self._last_reader = {
-            name: index for index, stage in enumerate(self.stages) for name in stage.input_names
-        }
+        self._load()
+
+    def cut_into(self, count: int) -> None:
+        """Have at least this many stages, by making them smaller if need be."""
+        least, graphs = staging.STAGE_WEIGHTS, self._graphs
+        while len(graphs) < count:
+            if not (least := least // 2):
+                raise OnnxTrainError(
+                    f"{self._origin} has room for {len(graphs)} stages, which is too few for "
+                    f"{count} ranks or devices. Use fewer."
+                )
+            graphs = staging.cut(self._nodes, set(self.inputs), self._outputs, least)
+        if graphs is not self._graphs:
+            self._graphs = graphs
+            self._differentiate()
+            self._load()
+
+    def crossing(self, cut: int) -> list[ir.Value]:
+        """What the stages before the cut make for those after it, or for the caller."""
+        wanted = {*self._outputs, *(v for stage in self.stages[cut:] for v in stage.graph.inputs)}
+        return [v for stage in self.stages[:cut] for v in stage.graph.outputs if v in wanted]
+
+    def part(self, start: int, end: int | None) -> "Program":
+        """These stages alone. They take the inputs, and what crosses into them."""
+        part = copy.copy(self)
+        part.stages = self.stages[start:end]
+        part._wrt = self._wrt.union(map(name_of, self.crossing(start)))
+        if end is not None:
+            part.output_names = list(map(name_of, self.crossing(end)))
+            part._seeded = set(part.output_names)
+        return part
 
     def require_gradients(self, values: Collection[ir.Value]) -> None:
         """Fail unless a gradient reaches each of these values."""
@@ -103,14 +138,16 @@ class Program:
     ) -> tuple[dict[str, Array], Tape]:
         keeps = keep is Keep.ACTIVATIONS
         values, tape = dict(inputs), Tape([], self.recomputed(inputs) if keeps else ())
-        for index, stage in enumerate(self.stages):
+        last_reader = {name: stage for stage in self.stages for name in stage.input_names}
+        for stage in self.stages:
             save = keeps and bool(stage.reached) and stage not in tape.recomputed
-            outputs, saved = stage.forward(ChainMap(values, parameters), save=save)
+            with self.lend(stage.parameter_names, False):
+                outputs, saved = stage.forward(ChainMap(values, parameters), save=save)
             if stage in tape.recomputed:
                 saved = {name: values[name] for name in stage.input_names}
             tape.stages.append(saved)
             for name in stage.input_names:
-                if self._last_reader[name] == index and name not in self.output_names:
+                if last_reader[name] is stage and name not in self.output_names:
                     del values[name]
             values |= outputs
             self.after_stage()
@@ -130,21 +167,29 @@ class Program:
         for stage in reversed(self.stages):
             saved = tape.stages.pop()
             arrived = {name: pending.pop(name) for name in stage.output_names if name in pending}
-            if not arrived or not stage.reached:
+            if not stage.reached:
                 continue
-            if stage in tape.recomputed:
-                saved = stage.forward(ChainMap(saved, parameters), save=True)[1]
-            _add_shares(stage.backward(parameters, saved, arrived), parameters, into, pending)
+            with self.lend(stage.parameter_names, True):
+                if arrived:
+                    if stage in tape.recomputed:
+                        saved = stage.forward(ChainMap(saved, parameters), save=True)[1]
+                    shares = stage.backward(parameters, saved, arrived)
+                    _add_shares(shares, parameters, into, pending)
+                    del shares
             self.after_stage()
         return {name: gradient for name, gradient in pending.items() if name in self._wrt}
 
-    def _differentiate(self, seeded: Collection[ir.Value]) -> tuple[list[Stage], set[ir.Value]]:
+    def _differentiate(self) -> None:
         templates: dict[Hashable, Template] = {}
-        stages, reached = [], set(seeded)
+        self.stages: list[Stage] = []
+        self.reached = set(self._open)
         for graph in reversed(self._graphs):
-            stages.append(Stage(graph, reached, self._live, self._opsets, templates))
-            reached.update(stages[-1].reached)
-        return stages[::-1], reached
+            self.stages.insert(0, Stage(graph, self.reached, self._live, self._opsets, templates))
+            self.reached.update(self.stages[0].reached)
+
+    def _load(self) -> None:
+        for stage in self.stages:
+            stage.load()
 
     def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
         # A shared template knows only its first stage's nodes, so this walks the whole graph.

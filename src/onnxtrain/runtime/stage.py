@@ -124,6 +124,7 @@ class Stage:
         }
         self.input_names = [name_of(value) for value in graph.inputs]
         self.output_names = [name_of(value) for value in graph.outputs]
+        self.parameter_names = [n for n in self._variables.values() if n not in self.input_names]
         self.reached = [self._own[value] for value in template.derivative.reached]
         self.blocked = bool(template.derivative.blockers)
         self.graph = graph

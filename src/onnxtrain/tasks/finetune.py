@@ -1,8 +1,9 @@
 """Fine-tuning, from a model and a data file to a folder that deploys."""
 
+import contextlib
 import dataclasses
 import datetime
-from collections import ChainMap
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,15 @@ from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.task import LanguageTask
 from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.sameness import differences, require_resumable
 from onnxtrain.tasks.settings import Settings
-from onnxtrain.tasks.task import Task
+from onnxtrain.tasks.task import Task, validate
 from onnxtrain.training import checkpoints
 from onnxtrain.training.loop import Loop
 from onnxtrain.training.optimizers import AdamW
 from onnxtrain.training.run_folder import RunFolder
+from onnxtrain.training.state import State
+from onnxtrain.training.strategy import Strategy
 
 
 class Finetune:
@@ -35,6 +39,7 @@ class Finetune:
         settings: Settings,
         output: Path,
         observer: Observer,
+        strategy: Strategy,
         *,
         resume: bool = False,
         overwrite: bool = False,
@@ -42,16 +47,14 @@ class Finetune:
     ) -> None:
         if resume and overwrite:
             raise OnnxTrainError("--resume keeps a run and --overwrite discards it. Pass one.")
-        self._folder, self._observer = RunFolder(output), observer
+        self._folder, self._observer, self._strategy = RunFolder(output), observer, strategy
         self._may_exist = resume or overwrite
-        self._folder.require_usable(may_exist=self._may_exist)
-        self._earlier = self._folder.describe() if resume and self._folder.exists else None
+        self._earlier, date = strategy.from_leader(lambda: self._look_at_folder(resume))
         settings = _anchored(settings)
         source = locate(settings.model, settings.subfolder, observer.notify)
         self._graph = source.graph
         if source.graph.parent.resolve().is_relative_to(output.resolve()):
             raise OnnxTrainError(f"The model lies inside {output}. Choose another --output.")
-        date = self._earlier["date"] if self._earlier else datetime.date.today().isoformat()
         self._today = datetime.date.fromisoformat(date)
         self._task: Task = (
             ClassifyTask(Encoder(source), settings, observer)
@@ -62,13 +65,16 @@ class Finetune:
             observer.notify(notice)
         self._settings = settings = self._task.settings
         self._train, self._valid = self._task.corpus.train, self._task.corpus.valid
-        self._state = ChainMap(self._task.buffers, self._task.parameters)
         assert settings.batch_size is not None
         order = settings.seed if settings.shuffle else None
         self._batches = Batches(self._train.indices, settings.batch_size, order)
         self._steps = settings.total_steps(self._batches.per_epoch)
         self._schedule = settings.learning_rates(self._steps)
         self._profiler = Profiler(observer.profiled) if profile else None
+        self._shapes = {name: list(array.shape) for name, array in self._task.parameters.items()}
+        if strategy.size > 1:
+            self._require_same_job_as_leader()
+        strategy.adopt(self._task)
         self._memory = self._plan_memory()
 
     def plan(self) -> dict[str, Any]:
@@ -84,44 +90,70 @@ class Finetune:
             "settings": dataclasses.asdict(self._settings) | applied,
             "train_rows": len(self._train),
             "valid_rows": len(self._valid or ()),
-            "trainable": {names.get(n, n): list(a.shape) for n, a in self._task.parameters.items()},
+            "trainable": {names.get(name, name): shape for name, shape in self._shapes.items()},
             "memory": dataclasses.asdict(self._memory),
             "first_row": self._task.first_row(),
         }
 
-    def run(self) -> dict[str, Any]:
-        folder, task, every = self._folder, self._task, self._settings.save_every
-        optimizer = AdamW(task, self._schedule, lr_scales=task.lr_scales, weight_decay=0)
-        with folder.locked():
-            folder.require_usable(may_exist=self._may_exist)
-            done = self._restore(optimizer)
-            if not done:
-                self._validate(0)
-            loop = Loop(task, optimizer, self._schedule, self._step, self._state, folder, every)
-            if self._profiler:
-                around = self._profiler.around_steps(self._steps - done)
-                loop = dataclasses.replace(loop, around_step=around)
-            self._observer.begin("Training", self._steps, done)
-            done = loop.run(done, self._steps, lambda record: self._observer.advance(1, record))
-            if done < self._steps:
-                raise OnnxTrainError(
-                    f"Stopped after step {done}, which is saved. Add --resume to continue."
-                )
-            # Writing copies weights, in the room that these leave.
-            del loop, optimizer
-            task.gradients.clear()
-            with new_folder(folder.model) as target:
-                task.write(target)
-            self._validate(done)
-            return self._summary()
+    def run(self) -> dict[str, Any] | None:
+        """The summary, on the leading rank."""
+        with contextlib.ExitStack() as stack:
+            self._strategy.from_leader(lambda: self._lock(stack))
+            state_bytes = self._train_all()
+            # Writing copies weights, in the room that these and the optimizer's state leave.
+            self._strategy.drop_gradients()
+            self._strategy.from_leader(self._write)
+            self._validate(self._steps)
+            memory = self._strategy.from_all([machine.peak_bytes(), state_bytes]).astype(int)
+            return self._summary(*memory.T.tolist()) if self._strategy.leads else None
+
+    def _look_at_folder(self, resume: bool) -> tuple[dict[str, Any] | None, str]:
+        """The description of the run to resume, and the run's date."""
+        self._folder.require_usable(may_exist=self._may_exist)
+        earlier = self._folder.describe() if resume and self._folder.exists else None
+        return earlier, earlier["date"] if earlier else datetime.date.today().isoformat()
+
+    def _lock(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(self._folder.locked())
+        self._folder.require_usable(may_exist=self._may_exist)
+
+    def _train_all(self) -> int:
+        """Returns the bytes of this rank's weights, gradients and optimizer state."""
+        strategy, every = self._strategy, self._settings.save_every
+        optimizer = AdamW(strategy, self._schedule, lr_scales=self._task.lr_scales, weight_decay=0)
+        state = State(strategy, optimizer)
+        done = self._restore(state)
+        if not done:
+            self._validate(0)
+        save = functools.partial(state.save, self._folder)
+        loop = Loop(strategy, optimizer, self._schedule, self._batch, save, every)
+        if self._profiler:
+            around = self._profiler.around_steps(self._steps - done)
+            loop = dataclasses.replace(loop, around_step=around)
+        self._observer.begin("Training", self._steps, done)
+        done = loop.run(done, self._steps, self._report)
+        if done < self._steps:
+            raise OnnxTrainError(
+                f"Stopped after step {done}, which is saved. Add --resume to continue."
+            )
+        return state.bytes
+
+    def _write(self) -> None:
+        parameters: Any = self._task.parameters
+        if self._strategy.is_sharded:
+            parameters = checkpoints.at(self._folder.checkpoints, self._steps).parameters
+        with new_folder(self._folder.model) as target:
+            self._task.write(parameters, target)
 
     def _plan_memory(self) -> MemoryPlan:
-        demand = self._task.demand()
-        state = 3 * sum(parameter.nbytes for parameter in self._task.parameters.values())
+        demand, limit = self._strategy.demand(), self._settings.max_memory
+        state = 3 * sum(parameter.nbytes for parameter in self._strategy.parameters.values())
         kept = self._earlier["slice_tokens"] if self._earlier else None
-        plan = make_plan(demand, state, self._settings.max_memory, kept)
+        plan = make_plan(demand, state, limit, kept)
+        if (agreed := int(self._strategy.from_all([plan.slice_tokens]).min())) < plan.slice_tokens:
+            plan = make_plan(demand, state, limit, agreed)
         plan.impose(demand)
-        self._task.slice_to(plan.slice_tokens)
+        self._task.slice_to(agreed)
         if kept not in (None, plan.slice_tokens):
             self._observer.notify(
                 f"Slices of {kept} tokens no longer fit in memory. With {plan.slice_tokens}, "
@@ -134,13 +166,11 @@ class Finetune:
             )
         return plan
 
-    def _restore(self, optimizer: AdamW) -> int:
-        """Start the folder afresh, or take up its last checkpoint. Returns the steps done."""
-        description = {
+    def _describe(self) -> dict[str, Any]:
+        return {
             "settings": dataclasses.asdict(self._settings),
             "date": self._today.isoformat(),
             "steps": self._steps,
-            "slice_tokens": self._memory.slice_tokens,
             "base": str(self._graph),
             "fingerprints": {
                 "model": self._task.fingerprint,
@@ -148,57 +178,66 @@ class Finetune:
                 "validation data": self._valid and self._valid.fingerprint,
             },
         }
-        saved = self._earlier and checkpoints.latest(
-            self._folder.checkpoints, self._observer.notify
-        )
-        if not self._earlier or not saved:
-            self._folder.clear()
-            self._folder.begin(description, 0)
-            return 0
-        self._require_same_run(self._earlier, description, saved.step)
-        saved.restore(self._state)
-        optimizer.load_state_dict(saved.optimizer)
-        self._folder.begin(description, saved.metrics_bytes)
-        self._observer.notify(f"Resuming after step {saved.step}.")
-        return saved.step
 
-    def _require_same_run(self, earlier: dict[str, Any], now: dict[str, Any], done: int) -> None:
-        changes = self._settings.differences(Settings(**earlier["settings"])) or [
-            f"the {what} is different"
-            for what, fingerprint in now["fingerprints"].items()
-            if fingerprint != earlier["fingerprints"][what]
-        ]
-        if done > self._steps:
-            changes.append(f"it has made {done} steps, and now asks for {self._steps}")
+    def _require_same_job_as_leader(self) -> None:
+        own = self._describe()
+        leaders = self._strategy.from_leader(lambda: own)
+        changes = differences(leaders, own, "is {} there, and {} here")
+        for name in ("steps", "epochs", "save_every"):
+            if leaders["settings"][name] != own["settings"][name]:
+                changes.append(f"{name.replace('_', '-')} is different")
         if changes:
             raise OnnxTrainError(
-                f"{self._folder.path} cannot be resumed: {'; '.join(changes)}. "
-                "Put that back, or choose another --output."
-            )
-        if earlier["steps"] != self._steps and self._settings.schedule != "constant":
-            self._observer.notify(
-                f"The schedule now ends at step {self._steps}, not {earlier['steps']}, "
-                "so the learning rate jumps."
+                f"Rank {self._strategy.rank} has another job than rank 0: {'; '.join(changes)}. "
+                "Give every rank the same command and the same files."
             )
 
-    def _step(self, step: int) -> tuple[float, int]:
-        rows = [self._train.dataset[index] for index in self._batches[step]]
-        return self._task.accumulate(rows, step), sum(len(row.ids) for row in rows)
+    def _restore(self, state: State) -> int:
+        """Start the folder afresh, or take up its last checkpoint. Returns the steps done."""
+        saved = None
+
+        def open_folder() -> int:
+            nonlocal saved
+            folder, notify = self._folder, self._observer.notify
+            description = self._describe() | {"slice_tokens": self._memory.slice_tokens}
+            if self._earlier and (saved := checkpoints.latest(folder.checkpoints, notify)):
+                require_resumable(folder.path, self._earlier, description, saved.step, notify)
+                folder.begin(description, saved.metrics_bytes)
+                return saved.step
+            folder.clear()
+            folder.begin(description, 0)
+            return 0
+
+        if done := self._strategy.from_leader(open_folder):
+            state.restore(saved)
+            self._observer.notify(f"Resuming after step {done}.")
+        return done
+
+    def _batch(self, step: int) -> list[Any]:
+        return [self._train.dataset[index] for index in self._batches[step]]
+
+    def _report(self, record: dict[str, Any]) -> None:
+        self._log(record)
+        self._observer.advance(1, record)
+
+    def _log(self, record: dict[str, Any]) -> None:
+        if self._strategy.leads:
+            self._folder.log(record)
 
     def _validate(self, step: int) -> None:
         if self._valid:
-            scores = self._task.validate(self._valid)
-            self._folder.log({"step": step} | {f"valid_{name}": s for name, s in scores.items()})
+            scores = validate(self._task, self._strategy, self._valid, self._observer)
+            self._log({"step": step} | {f"valid_{name}": s for name, s in scores.items()})
             shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
             self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
 
-    def _summary(self) -> dict[str, Any]:
+    def _summary(self, peaks: list[int], states: list[int]) -> dict[str, Any]:
         records = self._folder.records()
         updates = [record for record in records if "loss" in record]
         validations = [record for record in records if "valid_loss" in record] or [{}]
         before, after = validations[0], validations[-1]
         seconds = sum(update["seconds"] for update in updates)
-        peak, limit = machine.peak_bytes(), self._settings.max_memory
+        peak, limit = max(peaks), self._settings.max_memory
         if limit and peak > limit:
             self._observer.notify(f"The run went over --max-memory: it took {show_bytes(peak)}.")
         return {
@@ -209,6 +248,8 @@ class Finetune:
             **{name: score for name, score in after.items() if name != "step"},
             "tokens_per_second": sum(update["tokens"] for update in updates) / (seconds or 1),
             "peak_memory": peak,
+            "peak_memory_by_rank": peaks,
+            "state_by_rank": states,
             **({"profile": self._profiler.result} if self._profiler else {}),
         }
 

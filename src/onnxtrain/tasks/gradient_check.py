@@ -119,7 +119,9 @@ def _network(
         raise OnnxTrainError(
             f"{path} has no float weight or input, so there is no gradient to check."
         )
-    return Network(smooth or model, floats, lora, input_gradients=upstream), feeds
+    network = Network(smooth or model, floats, lora, input_gradients=upstream)
+    network.hold()
+    return network, feeds
 
 
 def _without_rounding(model: ir.Model) -> ir.Model | None:

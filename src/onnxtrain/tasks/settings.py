@@ -89,14 +89,14 @@ class Settings:
         warmup = usual if self.warmup is None else self.warmup
         return Schedule(self.schedule, self.lr, steps=steps, warmup=warmup)
 
-    def differences(self, earlier: "Settings") -> list[str]:
-        """The changes that a resumed run cannot take."""
+    def differences(self, earlier: "Settings") -> dict[str, tuple[Any, Any]]:
+        """The changes that a resumed run cannot take, each with its old and its new value."""
         before: dict[str, Any] = dataclasses.asdict(earlier)
-        return [
-            f"{name.replace('_', '-')} was {before[name]}, and is now {value}"
+        return {
+            name.replace("_", "-"): (before[name], value)
             for name, value in dataclasses.asdict(self).items()
             if name not in _MAY_CHANGE and value != before[name]
-        ]
+        }
 
 
 def _split(patterns: str | None) -> list[str]:

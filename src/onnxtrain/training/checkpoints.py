@@ -1,24 +1,31 @@
 """Checkpoints: folders of safetensors and JSON that appear whole or not at all."""
 
+import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import NewerFormatError, new_folder, read_versioned, write_json
+from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
 
 FORMAT_VERSION = 1
+FILE_BYTES = 1 << 27
+"""A file ends once it has this much, so that a leader never holds more of other ranks' state."""
 _KEPT = 3
+_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "I64": np.int64}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The arrays are mapped from their files."""
+
     step: int
     metrics_bytes: int
     """How much of the log belongs to the steps up to this one."""
@@ -26,27 +33,32 @@ class Checkpoint:
     optimizer: Mapping[str, Array]
 
     def restore(self, parameters: Mapping[str, Array]) -> None:
-        shapes = {name: array.shape for name, array in parameters.items()}
-        if shapes != {name: array.shape for name, array in self.parameters.items()}:
-            raise OnnxTrainError("The checkpoint holds other weights than this run trains.")
+        require_shapes(self.parameters, {name: array.shape for name, array in parameters.items()})
         for name, array in parameters.items():
             array[...] = self.parameters[name]
+            mapping.release()
 
 
-def save(folder: Path, checkpoint: Checkpoint) -> None:
-    target = folder / f"step-{checkpoint.step:08d}"
+def require_shapes(stored: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    if shapes != {name: array.shape for name, array in stored.items()}:
+        raise OnnxTrainError("The checkpoint holds other weights than this run trains.")
+
+
+def save(
+    folder: Path, step: int, metrics_bytes: int, groups: Mapping[str, Iterable[tuple[str, Array]]]
+) -> None:
+    target = _path(folder, step)
     with new_folder(target) as partial:
-        for name in ("parameters", "optimizer"):
-            path = partial / f"{name}.safetensors"
-            try:
-                safetensors.numpy.save_file(dict(getattr(checkpoint, name)), path)
-            except safetensors.SafetensorError as error:
-                raise OnnxTrainError(f"{path}: {error}. Free some space, and resume.") from error
-        state = {"step": checkpoint.step, "metrics_bytes": checkpoint.metrics_bytes}
+        files = {kind: list(_write(partial, kind, arrays)) for kind, arrays in groups.items()}
+        state = {"step": step, "metrics_bytes": metrics_bytes, "files": files}
         write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **state})
     # Any later one is damaged, or the run would have resumed from it.
     for old in [path for path in _newest_first(folder) if path <= target][_KEPT:]:
         shutil.rmtree(old)
+
+
+def at(folder: Path, step: int) -> Checkpoint:
+    return _load(_path(folder, step))
 
 
 def latest(folder: Path, notify: Callable[[str], None]) -> Checkpoint | None:
@@ -64,32 +76,50 @@ def latest(folder: Path, notify: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-class _Stored(Mapping[str, Array]):
-    """Reads each array when it is asked for, so that resuming needs no second copy of them."""
-
-    def __init__(self, path: Path) -> None:
-        file: Any = safetensors.safe_open(path, "numpy", backend="pread")
-        self._file, self._names = file, dict.fromkeys(file.keys())
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
-            raise KeyError(name)
-        array: Array = self._file.get_tensor(name)
-        return array
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+def _write(folder: Path, kind: str, arrays: Iterable[tuple[str, Array]]) -> Iterator[str]:
+    """Yields the name of each file."""
+    remaining, number = iter(arrays), 0
+    while True:
+        held, size = {}, 0
+        for name, array in remaining:
+            held[name], size = array, size + array.nbytes
+            if size >= FILE_BYTES:
+                break
+        if not held:
+            return
+        number += 1
+        path = folder / f"{kind}{'' if number == 1 else f'-{number}'}.safetensors"
+        try:
+            safetensors.numpy.save_file(held, path)
+        except safetensors.SafetensorError as error:
+            raise OnnxTrainError(f"{path}: {error}. Free some space, and resume.") from error
+        yield path.name
 
 
 def _load(path: Path) -> Checkpoint:
     state = read_versioned(path / "state.json", FORMAT_VERSION)
     parameters, optimizer = (
-        _Stored(path / f"{name}.safetensors") for name in ("parameters", "optimizer")
+        dict(pair for name in state["files"][kind] for pair in _mapped(path / Path(name).name))
+        for kind in ("parameters", "optimizer")
     )
     return Checkpoint(state["step"], state["metrics_bytes"], parameters, optimizer)
+
+
+def _mapped(path: Path) -> Iterator[tuple[str, Array]]:
+    """The library checks the file, but could give NumPy only copies of its arrays."""
+    with safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+    contents = mapping.map_file(path)
+    start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
+    header = json.loads(contents[8:start].tobytes())
+    for name in names:
+        entry = header[name]
+        stored = contents[start:][slice(*entry["data_offsets"])]
+        yield name, stored.view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+def _path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
 
 
 def _newest_first(folder: Path) -> list[Path]:

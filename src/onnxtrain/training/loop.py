@@ -4,56 +4,53 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from onnxtrain.arrays import clear
-from onnxtrain.graph.storage import Array
-from onnxtrain.training import checkpoints
-from onnxtrain.training.optimizers import AdamW, Trainable, clip_grad_norm
-from onnxtrain.training.run_folder import RunFolder
+from onnxtrain.training.optimizers import AdamW, limit_norm
 from onnxtrain.training.schedules import Schedule
+from onnxtrain.training.strategy import Strategy
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
 @dataclass(frozen=True)
 class Loop:
-    model: Trainable
+    strategy: Strategy
     optimizer: AdamW
     schedule: Schedule
-    accumulate: Callable[[int], tuple[float, int]]
-    """Adds one step's gradients to the model's. Returns the loss and the number of tokens."""
-    state: Mapping[str, Array]
-    """What a checkpoint holds of the model."""
-    folder: RunFolder
+    batch: Callable[[int], list[Any]]
+    """A step's rows, for all the ranks."""
+    save: Callable[[int], None]
     save_every: int
     max_norm: float = 1.0
     around_step: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
     def run(self, done: int, steps: int, report: Callable[[dict[str, Any]], None]) -> int:
         """Train until `steps` updates are made, or a signal asks to stop. Returns their number."""
-        saved_at = time.monotonic()
+        saved_at, stops = time.monotonic(), False
         with _stop_requests() as stop:
-            while done < steps and not stop.is_set():
+            while done < steps and not stops:
                 with self.around_step():
                     record = self._step(done)
                 done += 1
-                self.folder.log(record)
                 report(record)
                 overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-                if done % self.save_every == 0 or done == steps or overdue or stop.is_set():
-                    self._save(done)
+                overdue, stops = self.strategy.from_all([overdue, stop.is_set()]).max(0)
+                if done % self.save_every == 0 or done == steps or overdue or stops:
+                    self.save(done)
                     saved_at = time.monotonic()
         return done
 
     def _step(self, done: int) -> dict[str, Any]:
-        began = time.perf_counter()
-        clear(self.model.gradients.values())
-        loss, tokens = self.accumulate(done)
-        norm = clip_grad_norm(self.model, self.max_norm)
+        began, strategy, rows = time.perf_counter(), self.strategy, self.batch(done)
+        clear(strategy.gradients.values())
+        loss = strategy.accumulate(rows, done)
+        norm = strategy.gradient_norm()
+        limit_norm(strategy.gradients, norm, self.max_norm)
         self.optimizer.step()
         return {
             "step": done + 1,
@@ -61,13 +58,8 @@ class Loop:
             "grad_norm": norm,
             "lr": self.schedule(done),
             "seconds": round(time.perf_counter() - began, 6),
-            "tokens": tokens,
+            "tokens": sum(len(row.ids) for row in rows),
         }
-
-    def _save(self, step: int) -> None:
-        state = self.state, self.optimizer.state_dict()
-        checkpoint = checkpoints.Checkpoint(step, self.folder.settle_log(), *state)
-        checkpoints.save(self.folder.checkpoints, checkpoint)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 from onnxtrain.arrays import flat_zeros, in_chunks
 from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.module import Module, network_of
 
 
 class Trainable(Protocol):
@@ -34,7 +35,9 @@ class _Optimizer(abc.ABC):
         for name, rate in {"lr": lr(0) if callable(lr) else lr, **rates}.items():
             if not 0 <= rate < math.inf:
                 raise OnnxTrainError(f"`{name}` must be zero or positive, not {rate}.")
-        if not module.parameters:
+        # A stage may be one of those that hold nothing of what is trained.
+        is_stage = isinstance(module, Module) and network_of(module).tuning.stage
+        if not module.parameters and not is_stage:
             raise OnnxTrainError("The module has no parameters. Give it `trainable` or `lora`.")
         self._scales = dict(lr_scales or {})
         for name in self._scales.keys() - module.parameters.keys():
@@ -54,7 +57,7 @@ class _Optimizer(abc.ABC):
         """Update the parameters from their gradients, which are not cleared."""
         parameters, gradients = self._module.parameters, self._module.gradients
         _make_contiguous(parameters)
-        if not math.isfinite(_squared_norm(gradients)) and (
+        if not math.isfinite(squared_norm(gradients)) and (
             broken := [name for name, array in gradients.items() if not np.isfinite(array).all()]
         ):
             raise GradientError(
@@ -153,14 +156,19 @@ def clip_grad_norm(module: Trainable, max_norm: float) -> float:
     """Scale all gradients so that their joint norm is at most `max_norm`. Returns the old norm."""
     if not max_norm > 0:
         raise OnnxTrainError(f"`max_norm` must be positive, not {max_norm}.")
-    norm = math.sqrt(_squared_norm(module.gradients))
-    if max_norm < norm < math.inf:
-        scale = max_norm / (norm + 1e-6)
-        in_chunks(lambda chunk: chunk.__imul__(scale), zip(module.gradients.values()))
+    norm = math.sqrt(squared_norm(module.gradients))
+    limit_norm(module.gradients, norm, max_norm)
     return norm
 
 
-def _squared_norm(arrays: dict[str, Array]) -> float:
+def limit_norm(gradients: dict[str, Array], norm: float, max_norm: float) -> None:
+    """`norm` may be that of more gradients than these."""
+    if max_norm < norm < math.inf:
+        scale = max_norm / (norm + 1e-6)
+        in_chunks(lambda chunk: chunk.__imul__(scale), zip(gradients.values()))
+
+
+def squared_norm(arrays: dict[str, Array]) -> float:
     def of(chunk: Array) -> float:
         total = float(np.einsum("i,i", chunk, chunk))
         # Large but finite values overflow in their own precision.

@@ -67,8 +67,18 @@ class Adapter:
         }
 
 
-def choose_adapters(graph: ir.Graph, lora: LoRA) -> dict[str, Adapter]:
-    """An adapter for each targeted layer, by the layer's name."""
+def layer_aliases(linears: Sequence[Linear]) -> dict[str, list[str]]:
+    """The names that each layer answers to."""
+    return {part.name: [part.name, linear.name] for linear in linears for part in linear.parts}
+
+
+def choose_adapters(
+    graph: ir.Graph, lora: LoRA, whole: Mapping[str, Sequence[str]] | None = None
+) -> dict[str, Adapter]:
+    """An adapter for each targeted layer, by the layer's name.
+
+    In a stage, targets are matched against the aliases of the `whole` model's layers.
+    """
     linears = linears_of(graph)
     if any(linear.name.endswith(".lora_A") for linear in linears):
         raise OnnxTrainError(
@@ -76,9 +86,9 @@ def choose_adapters(graph: ir.Graph, lora: LoRA) -> dict[str, Adapter]:
             "'lora_?' instead of adding more; or start from a merged export."
         )
     parts = {part.name: (linear, part) for linear in linears for part in linear.parts}
-    chosen = {name for name in parts if not is_head(name)}
+    aliases = whole or layer_aliases(linears)
+    chosen = {name for name in aliases if not is_head(name)}
     if lora.targets is not None:
-        aliases = {name: [name, linear.name] for name, (linear, _) in parts.items()}
         targets = [lora.targets] if isinstance(lora.targets, str) else lora.targets
         chosen = {name for target in targets for name in matching(target, aliases, "linear layer")}
     if not chosen:

@@ -11,6 +11,9 @@ from onnxtrain.transforms.provenance import PARAMETER, Source, scope_of
 HEADS = frozenset({"lm_head", "embed_out"})
 """What language models call the layer that gives the logits."""
 
+NAME = "onnxtrain.name"
+"""The metadata in which `split` leaves a weight's name, or marks a constant with an empty one."""
+
 _SPELLINGS = [
     # The genai builder.
     (r"\.(MatMul|Add)\.(weight|bias).*$", r".\2"),
@@ -27,6 +30,8 @@ _TENSORFLOW_FOLDED = ("mul", "sub", "x", "y", "resource", "truediv_recip")
 
 def readable_name(value: ir.Value, uses: list[tuple[ir.Node, int]]) -> str:
     """`uses` are the inputs that the value reaches, in the graph's order."""
+    if given := value.metadata_props.get(NAME):
+        return given
     assert value.graph is not None
     name, sources = name_of(value), provenance.sources_of(value.graph)
     node, index = uses[0]

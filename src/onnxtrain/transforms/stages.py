@@ -17,6 +17,7 @@ _LOOKAHEAD = 8
 """How many more layers a stage may take in to reach a narrower cut."""
 _THIN = 32
 """A node with this many times fewer weights than its stage, such as an adapter, is no layer."""
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU", "RNN")
 
 _Width = tuple[float, int]
 _UNCUTTABLE: _Width = (math.inf, 0)
@@ -39,7 +40,7 @@ def cut(
 ) -> list[StageGraph]:
     changing = per_call(nodes, inputs)
     steps = [node for node in nodes if not changing.isdisjoint(node.outputs)]
-    weights = [_weights_read(node, changing) for node in steps]
+    weights = [weights_read(node, changing) for node in steps]
     ends = _ends(weights, _widths(steps, weights), least_weights)
     stages: list[StageGraph] = []
     wanted = set(outputs)
@@ -55,7 +56,19 @@ def cut(
     return stages[::-1]
 
 
-def _weights_read(node: ir.Node, changing: set[ir.Value]) -> int:
+def is_product(node: ir.Node) -> bool:
+    """Whether the node multiplies matrices, so that its time does not go by its result's size."""
+    return any(part in node.op_type for part in _PRODUCTS)
+
+
+def product_weights(stage: StageGraph) -> int:
+    """The weights that the stage multiplies each token by, which its time goes by."""
+    changing = per_call(stage.nodes, stage.inputs)
+    steps = [node for node in stage.nodes if not changing.isdisjoint(node.outputs)]
+    return sum(weights_read(node, changing) for node in steps if is_product(node))
+
+
+def weights_read(node: ir.Node, changing: set[ir.Value]) -> int:
     if node.op_type == "MatMulNBits":
         return node.attributes["N"].as_int() * node.attributes["K"].as_int()
     if node.op_type in ("GroupQueryAttention", "RotaryEmbedding"):

@@ -1,6 +1,6 @@
 """What is trained in a model, and the graphs for training it and for shipping the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from onnxtrain.transforms import lora as adapting
 from onnxtrain.transforms.integers import layer_weights
 from onnxtrain.transforms.linears import linears_of
 from onnxtrain.transforms.precision import HALF, widen
+from onnxtrain.transforms.stage_record import record_of
 from onnxtrain.transforms.unpack import unpack
 from onnxtrain.transforms.weights import choose, expose_weights
 
@@ -30,17 +31,20 @@ class Tuning:
         self._base = model
         graph = model.graph
         expose_weights(model)
+        self.stage = stage = record_of(model)
         weights = layer_weights(graph)
         if trainable is None:
             chosen = [] if lora else [weight for weight in weights if not weight.packed]
         else:
-            chosen = choose(graph, weights, trainable)
+            chosen = choose(graph, weights, trainable, stage.weights if stage else None)
+        self._stored_names = {name_of(weight.value) for weight in chosen}
         self.unpacked = [weight.name for weight in chosen if weight.packed]
         values = [unpack(graph, weight) if weight.packed else weight.value for weight in chosen]
         editing.prune(graph)
         self.weights = {name_of(v): w.name for v, w in zip(values, chosen, strict=True)}
         """The readable name of each trained weight, by its name in the graph."""
-        self.adapters = adapting.choose_adapters(graph, lora) if lora else {}
+        layers = stage.layers if stage else None
+        self.adapters = adapting.choose_adapters(graph, lora, layers) if lora else {}
         fused = [w.name for w in weights if w.packed and w.users[0].op_type == "QAttention"]
         self._passed_over = fused if lora else []
 
@@ -56,26 +60,41 @@ class Tuning:
             notices.append(
                 f"QAttention takes no LoRA, so these get none: {listing(self._passed_over, 3)}."
             )
+        if self.stage and (copies := [n for n in self.stage.copied if n in self._stored_names]):
+            notices.append(
+                f"Another stage has a copy of {listing(copies, 3)}. Add up the copies' gradients "
+                "before each update, or they will drift apart."
+            )
         return " ".join(notices) or None
 
     def initial_parameters(self, seed: int) -> dict[str, Array]:
-        """In one flat buffer, so that an optimizer can sweep them all."""
-        stored = {n: tensor_of(self._base.graph.initializers[n]) for n in self.weights}
-        initial = {name: tensor.numpy() for name, tensor in stored.items()}
+        """For reading only: a stored weight is not copied until `hold`."""
+        initial = {}
+        for name in self.weights:
+            tensor = tensor_of(self._base.graph.initializers[name])
+            array = tensor.numpy()
+            initial[name] = array.astype(np.float32) if tensor.dtype in HALF else array
         for adapter in self.adapters.values():
             initial |= adapter.initial(seed)
-        halves = [name for name, tensor in stored.items() if tensor.dtype in HALF]
-        wide = {name: np.broadcast_to(np.float32(0), initial[name].shape) for name in halves}
-        parameters = flat_zeros(initial | wide)
-        for name, parameter in parameters.items():
-            parameter[...] = initial[name]
-            if name in stored:
+        return initial
+
+    def hold(self, parameters: dict[str, Array], names: Collection[str] | None = None) -> None:
+        """Move these parameters, or all, into one flat buffer, and let go of the others."""
+        held = flat_zeros({n: a for n, a in parameters.items() if names is None or n in names})
+        for name in list(parameters):
+            initial = parameters.pop(name)
+            if name in held:
+                parameters[name] = held[name]
+                held[name][...] = initial
+            if name in self.weights:
                 mapping.release()
-                if name not in halves:  # The model need not hold a second copy.
-                    self._base.graph.initializers[name].const_value = ir.Tensor(
-                        parameter, name=name
-                    )
-        return parameters
+                value = self._base.graph.initializers[name]
+                stored = tensor_of(value)
+                if name in held and stored.dtype not in HALF:  # No second copy is needed.
+                    value.const_value = ir.Tensor(held[name], name=name)
+                elif name not in held and not mapping.mapped_bytes(stored):
+                    blank = np.broadcast_to(np.zeros((), stored.dtype.numpy()), initial.shape)
+                    value.const_value = ir.Tensor(blank, name=name)
 
     def training_model(self, parameters: Mapping[str, Array]) -> ir.Model:
         """The model in float32, with an initializer for each parameter."""
@@ -97,7 +116,7 @@ class Tuning:
     def adapter_matrices(self, parameters: Mapping[str, Array]) -> dict[str, Array]:
         """Each adapter's matrices as a deployed graph reads them, in its layer's precision."""
         matrices = {}
-        for linear in linears_of(self._base.graph):
+        for linear in linears_of(self.with_weights(parameters).graph):
             for part in linear.parts:
                 if part.name in self.adapters:
                     for name, matrix in self.adapters[part.name].deployed(parameters).items():

@@ -16,7 +16,7 @@ from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import name_of, tensor_of
 from onnxtrain.transforms.constants import Use, why_constant
 from onnxtrain.transforms.duplicates import separate_duplicates
-from onnxtrain.transforms.naming import HEADS, readable_name
+from onnxtrain.transforms.naming import HEADS, NAME, readable_name
 from onnxtrain.transforms.provenance import scope_of
 
 VIEWS = ("Identity", "Reshape", "Transpose", "Cast", "Squeeze", "Unsqueeze")
@@ -87,12 +87,19 @@ def constants_of(graph: ir.Graph) -> dict[Weight, str]:
     }
 
 
-def choose(graph: ir.Graph, weights: Sequence[Weight], patterns: Sequence[str]) -> list[Weight]:
+def choose(
+    graph: ir.Graph,
+    weights: Sequence[Weight],
+    patterns: Sequence[str],
+    whole: Mapping[str, Sequence[str]] | None = None,
+) -> list[Weight]:
     """The weights named by `all`, `last:N` or patterns, each of which must match something.
 
-    A constant of the graph is chosen only by its exact name.
+    A constant of the graph is chosen only by its exact name. In a stage, patterns are matched
+    against the aliases of the `whole` model's weights.
     """
-    names = {name_of(weight.value): weight.aliases for weight in weights}
+    names = dict(whole or {})
+    names |= {name_of(w.value): w.aliases for w in weights if w.value.name not in names}
     others = set(patterns) & (graph.initializers.keys() - names)
     constants = {constant.name: constant for constant in constants_of(graph)} if others else {}
     chosen: set[str] = set()
@@ -100,7 +107,7 @@ def choose(graph: ir.Graph, weights: Sequence[Weight], patterns: Sequence[str]) 
         if pattern == "all":
             chosen.update(names)
         elif pattern.startswith("last:"):
-            chosen.update(name_of(weight.value) for weight in _last_layers(weights, pattern))
+            chosen.update(_last_layers({key: each[0] for key, each in names.items()}, pattern))
         elif pattern in constants:
             chosen.add(pattern)
         else:
@@ -129,9 +136,9 @@ def matching(pattern: str, aliases: Mapping[str, Sequence[str]], kind: str) -> l
     )
 
 
-def _last_layers(weights: Sequence[Weight], pattern: str) -> list[Weight]:
+def _last_layers(names: Mapping[str, str], pattern: str) -> list[str]:
     """The last N blocks and what follows them, but for a language model's head."""
-    blocks = [w.name[: m.end()] if (m := _LAYER.search(w.name)) else None for w in weights]
+    blocks = [name[: m.end()] if (m := _LAYER.search(name)) else None for name in names.values()]
     layers = list(dict.fromkeys(block for block in blocks if block is not None))
     if not layers:
         raise OnnxTrainError(
@@ -143,8 +150,8 @@ def _last_layers(weights: Sequence[Weight], pattern: str) -> list[Weight]:
         raise OnnxTrainError(
             f'"{pattern}": the model has {len(layers)} layers. Use last:1 to last:{len(layers)}.'
         )
-    following = weights[blocks.index(layers[-int(count)]) :]
-    return [weight for weight in following if not is_head(weight.name)]
+    following = list(names)[blocks.index(layers[-int(count)]) :]
+    return [key for key in following if not is_head(names[key])]
 
 
 def is_head(name: str) -> bool:
@@ -161,7 +168,10 @@ def _stored(graph: ir.Graph) -> Iterator[tuple[ir.Value, list[Use], str | None]]
     for value in sorted(filter(uses.get, uses), key=lambda v: order.get(uses[v][0][0], 0)):
         if is_float(value):
             operands = [use for use in uses[value] if _is_operand(*use)]
-            reason = why_constant(value, operands) if operands else "a setting"
+            if NAME in value.metadata_props:  # A stage shows too little of the model to tell.
+                reason = None if value.metadata_props[NAME] else "a constant of the whole model"
+            else:
+                reason = why_constant(value, operands) if operands else "a setting"
             yield value, operands or uses[value], reason
         elif len(tensor_of(value).shape) and (
             operands := [(n, i) for n, i in uses[value] if _PACKED_INPUT.get(n.op_type) == i]

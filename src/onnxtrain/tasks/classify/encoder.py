@@ -19,8 +19,6 @@ from onnxtrain.runtime.footprint import Extent
 from onnxtrain.tasks.model_folder import ModelFolder, fingerprint
 from onnxtrain.transforms.packing import map_real_tokens
 
-Slice = tuple[list[int], dict[str, Array]]
-
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 SLICE_TOKENS = 2048
 _PADDED_SHARE = 2
@@ -77,7 +75,9 @@ class Encoder:
     def fingerprint(self) -> str:
         return fingerprint(self._files)
 
-    def slices(self, rows: Sequence[Array], *, packed: bool = False) -> Iterator[Slice]:
+    def slices(
+        self, rows: Sequence[Array], *, packed: bool = False
+    ) -> Iterator[tuple[list[int], dict[str, Array]]]:
         """Inputs for rows of like length, with those rows' places. Filler rows may follow them.
 
         A `packed` model computes padding in attention only, and takes maps of the real tokens.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.plan import Demand
+from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.session import Session
-from onnxtrain.tasks.classify.encoder import SLICE_TOKENS, Encoder, Slice
+from onnxtrain.runtime.slices import Slice, Sums
+from onnxtrain.tasks.classify.encoder import SLICE_TOKENS, Encoder
 from onnxtrain.tasks.classify.head import LOGITS, add_head, classes_of_head
 from onnxtrain.tasks.classify.unpadding import Unpadding
 from onnxtrain.tasks.corpus import Corpus, Selection
@@ -34,6 +36,10 @@ _SCORED_TOGETHER = 128
 
 
 class ClassifyTask:
+    scores: Sequence[str] = ("loss", "accuracy")
+    scored_together = _SCORED_TOGETHER
+    finish_reads: Collection[str] = ()
+
     def __init__(
         self, encoder: Encoder, settings: Settings, observer: Observer, *, pack: bool = True
     ) -> None:
@@ -57,22 +63,35 @@ class ClassifyTask:
         self.tuning, self.buffers = self._network.tuning, self._network.buffers
         self.parameters, self.gradients = self._network.parameters, self._network.gradients
         self.lr_scales = dict.fromkeys(head, _NEW_HEAD_RATE / usual_rate)
+        self._writing = storage.bytes_to_save(self._network.deployed(self.parameters))
 
     @property
     def fingerprint(self) -> str:
         return self._encoder.fingerprint
 
+    def finish_cost(self) -> float:
+        return 0
+
+    def hold(self, names: Collection[str] | None = None) -> None:
+        self._network.hold(names)
+
+    def program(self, training: bool) -> Program:
+        return self._network.program(training)
+
+    def footprint(self, training: bool) -> Footprint:
+        sample = functools.partial(self._encoder.sample, packed=self.padded_because is None)
+        return Footprint(self.program(training), sample)
+
     def demand(self) -> Demand:
         rows, packed = self.settings.batch_size, self.padded_because is None
         assert rows is not None
-        encoder, program = self._encoder, self._network.program(training=True)
         return Demand(
-            program,
-            Footprint(program, functools.partial(encoder.sample, packed=packed)),
-            lambda most: encoder.largest(most, rows, self.corpus.longest, packed=packed),
-            writing=storage.bytes_to_save(self._network.deployed()),
+            self.program(training=True),
+            self.footprint(training=True),
+            lambda most: self._encoder.largest(most, rows, self.corpus.longest, packed=packed),
+            writing=self._writing,
             most_tokens=SLICE_TOKENS,
-            other_programs=[self._network.program(training=False)],
+            other_programs=[self.program(training=False)],
         )
 
     def slice_to(self, tokens: int) -> None:
@@ -87,32 +106,30 @@ class ClassifyTask:
         ]
         return {"ids": row.ids.tolist(), "label": row.label, "pieces": pieces}
 
-    def accumulate(self, rows: Sequence[Example], step: int) -> float:
-        assert self._classes is not None
-        self._network.reseed(step)
-        labels, total = _numbers(rows, self._classes), 0.0
-        for places, feeds in self._slices([row.ids for row in rows]):
-            outputs, saved = self._network.forward(feeds, training=True)
-            logits, smoothing = outputs[LOGITS], self.settings.label_smoothing
-            log_p = _log_softmax(logits[: len(places)])
-            wanted = np.full_like(log_p, smoothing / len(self._classes))
-            wanted[np.arange(len(places)), labels[places]] += 1 - smoothing
-            total -= float((wanted * log_p).sum())
-            gradient = np.zeros_like(logits)
-            gradient[: len(places)] = (np.exp(log_p) - wanted) / len(rows)
-            saved.backward({LOGITS: gradient}, self.parameters, self.gradients)
-        return total / len(rows)
+    def count(self, rows: Sequence[Example]) -> int:
+        return len(rows)
 
-    def validate(self, rows: Selection[Example]) -> dict[str, float]:
+    def slices(
+        self, rows: Sequence[Example], share: float | None, draw: Sequence[int]
+    ) -> Iterator[Slice]:
         assert self._classes is not None
-        return score(self._slices, self._network.predict, self._classes, rows, self._observer)
+        self._network.reseed(*draw)
+        labels, packed = _numbers(rows, self._classes), self.padded_because is None
+        for places, inputs in self._encoder.slices([row.ids for row in rows], packed=packed):
+            feeds = self._network.feeds(inputs, training=share is not None)
+            yield Slice(feeds, functools.partial(self._finish, labels[places], share))
 
-    def write(self, target: Path) -> None:
+    def write(self, parameters: Mapping[str, Array], target: Path) -> None:
         assert self._classes is not None
-        self._encoder.write(self._network.deployed(), self._classes, target)
+        self._encoder.write(self._network.deployed(parameters), self._classes, target)
 
-    def _slices(self, rows: Sequence[Array]) -> Iterator[Slice]:
-        return self._encoder.slices(rows, packed=self.padded_because is None)
+    def _finish(
+        self, labels: Array, share: float | None, outputs: dict[str, Array]
+    ) -> tuple[Sums, dict[str, Array]]:
+        self._network.take_statistics(outputs, training=share is not None)
+        smoothing = self.settings.label_smoothing if share else 0.0
+        sums, slopes = _judge(outputs[LOGITS], labels, smoothing)
+        return sums, {LOGITS: (share * slopes).astype(outputs[LOGITS].dtype)} if share else {}
 
     def _read(self, path: Path) -> Labelled:
         return read_labelled(self._encoder, self.settings, self._classes, path)
@@ -185,26 +202,22 @@ def score_shipped(
     encoder: Encoder, rows: Selection[Example], observer: Observer
 ) -> dict[str, float]:
     """On the stock runtime, as the model would be deployed."""
-    return score(
-        encoder.slices, Session(encoder.folder.graph).run, classes_of(encoder), rows, observer
-    )
-
-
-def score(
-    slices: Callable[[Sequence[Array]], Iterator[Slice]],
-    predict: Callable[[Mapping[str, Array]], Mapping[str, Array]],
-    classes: Sequence[str],
-    rows: Selection[Example],
-    observer: Observer,
-) -> dict[str, float]:
-    loss, right = 0.0, 0
+    session, classes, sums = Session(encoder.folder.graph), classes_of(encoder), np.zeros(2)
     for group in rows.groups(_SCORED_TOGETHER, "Scoring", observer):
         labels = _numbers(group, classes)
-        for places, feeds in slices([row.ids for row in group]):
-            log_p = _log_softmax(predict(feeds)[LOGITS][: len(places)])
-            loss -= float(log_p[np.arange(len(places)), labels[places]].sum())
-            right += int((log_p.argmax(-1) == labels[places]).sum())
-    return {"loss": loss / len(rows), "accuracy": right / len(rows)}
+        for places, feeds in encoder.slices([row.ids for row in group]):
+            sums += _judge(session.run(feeds)[LOGITS], labels[places], 0.0)[0]
+    return dict(zip(ClassifyTask.scores, (sums / len(rows)).tolist(), strict=True))
+
+
+def _judge(logits: Array, labels: Array, smoothing: float) -> tuple[Sums, Array]:
+    """The summed loss, the number right, and the loss's gradient. Filler rows may follow."""
+    log_p = _log_softmax(logits[: len(labels)])
+    wanted = np.full_like(log_p, smoothing / log_p.shape[-1])
+    wanted[np.arange(len(labels)), labels] += 1 - smoothing
+    slopes = np.zeros(logits.shape)
+    slopes[: len(labels)] = np.exp(log_p) - wanted
+    return [-float((wanted * log_p).sum()), int((log_p.argmax(-1) == labels).sum())], slopes
 
 
 def _beside(head: Sequence[str], lora: LoRA | None, graph: ir.Graph) -> LoRA | None:

@@ -1,18 +1,20 @@
 """The loss and gradients of a causal language model, a slice of rows at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from onnxtrain.arrays import Rows, flat_zeros
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph import mapping
 from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.plan import USUAL_TOKENS, Demand
 from onnxtrain.runtime.program import Keep, Program
+from onnxtrain.runtime.slices import Slice, Sums
 from onnxtrain.tasks.language import heads, training_graph
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.slices import Slicer
@@ -23,7 +25,10 @@ from onnxtrain.transforms.tuning import Tuning
 
 
 class CausalLM:
-    """`trainable` and `lora` are as for `Module`. With no weights to train, it can only score."""
+    """`trainable` and `lora` are as for `Module`. With no weights to train, it can only score.
+
+    Without `hold`, the caller must call that method before training.
+    """
 
     def __init__(
         self,
@@ -33,11 +38,12 @@ class CausalLM:
         *,
         seed: int = 0,
         pack: bool = True,
+        hold: bool = True,
     ) -> None:
         self._decoder = decoder
         self.tuning = Tuning(decoder.model(), trainable, lora)
         self.parameters = self.tuning.initial_parameters(seed)
-        self.gradients = flat_zeros(self.parameters)
+        self.gradients: dict[str, Array] = {}
         model = self.tuning.training_model(self.parameters)
         self._graph = graph = training_graph.build(model, set(self.parameters), pack=pack)
         self.vocabulary, self.padded_because = graph.vocabulary, graph.padded_because
@@ -47,6 +53,7 @@ class CausalLM:
         self.program = Program(graph.model, graph.inputs, [graph.hidden], weights)
         """Everything before the head."""
         self._trains_body = graph.hidden in self.program.reached
+        self.head_weights = graph.vocabulary * graph.width
         self._head: heads.Head
         if linear := linear_head(
             graph.hidden, graph.logits, self.parameters, opset_of(graph.model)
@@ -56,16 +63,22 @@ class CausalLM:
             wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
             self._head = heads.SlicedHead(graph, wrt, self.parameters, self.gradients)
         self.program.require_gradients([v for v in weights if v not in self._head.reached])
+        self.head_parameters = [name_of(v) for v in weights if v in self._head.reached]
         self._slicer = Slicer(
             not self.padded_because, decoder.takes_one_row, decoder.switch_lengths
         )
         self.slice_tokens = USUAL_TOKENS
         if self.padded_because:
             self._require_causal()
+        if hold:
+            self.hold()
 
-    def demand(self, rows: int, longest: int) -> Demand:
-        """For batches of that many rows, none of them longer."""
+    def hold(self, names: Collection[str] | None = None) -> None:
+        """Make these parameters, or all, ready to train, and let go of the others."""
+        self.tuning.hold(self.parameters, names)
+        self.gradients.update(flat_zeros(self.parameters))
 
+    def footprint(self) -> Footprint:
         def feeds(lengths: Sequence[int]) -> dict[str, Array]:
             return self._feeds([np.full(length, row) for row, length in enumerate(lengths)])[0]
 
@@ -73,30 +86,39 @@ class CausalLM:
             # The hidden states, their gradient, and the supervised tokens' share of each.
             return self._head.bytes(tokens, most) + 4 * 4 * tokens * self._graph.width
 
+        return Footprint(self.program, feeds, between)
+
+    def demand(self, rows: int, longest: int) -> Demand:
+        """For batches of that many rows, none of them longer."""
         return Demand(
             self.program,
-            Footprint(self.program, feeds, between),
+            self.footprint(),
             lambda most: self._slicer.largest(most, rows, longest),
             heads.mapped_weights(self._graph),
         )
 
+    def slices(self, rows: Sequence[Row], smoothing: float, share: float | None) -> Iterator[Slice]:
+        """`share` is each supervised token's weight in the gradient, if one is wanted."""
+        return (self._slice(part, smoothing, share) for part in self._slices(rows))
+
     def accumulate(self, rows: Sequence[Row], smoothing: float = 0.0) -> float:
         """Add the gradient of the mean loss over the rows' supervised tokens, and return it."""
-        share = 1 / sum(int(row.supervised.sum()) for row in rows)
-        return share * math.fsum(self._run(part, smoothing, share) for part in self._slices(rows))
+        share = 1 / supervised_tokens(rows)
+        return share * self._run(self.slices(rows, smoothing, share), self.gradients)
 
     def total_loss(self, rows: Sequence[Row]) -> float:
         """The sum of the losses of the rows' supervised tokens."""
-        return math.fsum(self._run(part, 0.0, None) for part in self._slices(rows))
+        return self._run(self.slices(rows, 0.0, None), None)
 
     def _require_causal(self) -> None:
         """A model that sees the next token would learn to copy it, while its loss fell."""
         rows = [Row(np.array([3, 4, last, 0]), np.arange(4) > 0) for last in (5, 5, 6)]
-        found = []
+        found, self.program.after_stage = [], mapping.release
         for part in self._slices(rows):
             feeds, tokens, _ = self._batch(part)
             outputs, _ = self.program.forward(feeds, self.parameters, Keep.NOTHING)
             found += np.split(outputs[self._hidden][0, tokens], len(part))
+        self.program.after_stage = lambda: None
         first, again, other = (each[:2] for each in found)
         # Dynamic quantization takes its scale from all the tokens of a call, later ones too.
         allowed = (5e-2 if self._decoder.takes_one_row else 1e-4) * np.linalg.norm(first)
@@ -110,20 +132,22 @@ class CausalLM:
     def _slices(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
         return self._slicer.slices(rows, self.slice_tokens)
 
-    def _run(self, rows: Sequence[Row], smoothing: float, share: float | None) -> float:
-        """The summed loss. `share` is each token's weight in the gradient, if one is wanted."""
+    def _run(self, slices: Iterator[Slice], gradients: dict[str, Array] | None) -> float:
+        return math.fsum(each.run(self.program, self.parameters, gradients)[0] for each in slices)
+
+    def _slice(self, rows: Sequence[Row], smoothing: float, share: float | None) -> Slice:
         feeds, tokens, labels = self._batch(rows)
-        keep = Keep.NOTHING if share is None else Keep.ACTIVATIONS
-        outputs, tape = self.program.forward(feeds, self.parameters, keep)
-        hidden = outputs.pop(self._hidden)
-        targets = heads.Targets(tokens, labels, smoothing)
-        loss, slopes = self._head.loss(hidden[0], targets, share, self.slice_tokens)
-        self.program.after_stage()
-        if slopes is not None and self._trains_body:
+
+        def finish(outputs: dict[str, Array]) -> tuple[Sums, dict[str, Array]]:
+            hidden, targets = outputs[self._hidden], heads.Targets(tokens, labels, smoothing)
+            loss, slopes = self._head.loss(hidden[0], targets, share, self.slice_tokens)
+            if slopes is None or not self._trains_body:
+                return [loss], {}
             upstream = np.zeros_like(hidden)
             Rows(tokens, slopes).add_to(upstream[0])
-            self.program.backward(tape, {self._hidden: upstream}, self.parameters, self.gradients)
-        return loss
+            return [loss], {self._hidden: upstream}
+
+        return Slice(feeds, finish)
 
     def _batch(self, rows: Sequence[Row]) -> tuple[dict[str, Array], Array, Array]:
         """The body's inputs, and for each supervised token the flat token before it and its id."""
@@ -144,3 +168,7 @@ class CausalLM:
         caches = self._decoder.empty_caches(len(rows), self._caches)
         feeds = self._decoder.feeds(ids, lengths) | mapped.feeds
         return feeds | {name: a.astype(np.float32) for name, a in caches.items()}, mapped.tokens
+
+
+def supervised_tokens(rows: Sequence[Row]) -> int:
+    return sum(int(row.supervised.sum()) for row in rows)

@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +14,43 @@ from onnxtrain.data.records import tidy
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.plan import Demand
+from onnxtrain.runtime.program import Program
+from onnxtrain.runtime.slices import Slice
 from onnxtrain.tasks.corpus import Corpus, Selection
-from onnxtrain.tasks.language.causal_lm import CausalLM
+from onnxtrain.tasks.language.causal_lm import CausalLM, supervised_tokens
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
 
 _DEFAULT_MAX_LENGTH = 2048
 _SCORED_TOGETHER = 16
+_SAMPLED_ROWS = 64
+_HEAD_PACE = 0.65
+"""The head's time for a weight and a token, beside a layer's: it is all large products."""
 
 
 class LanguageTask:
     """`today` is the date that chat templates see."""
 
+    scores: Sequence[str] = ("loss",)
+    scored_together = _SCORED_TOGETHER
+
     def __init__(
         self, decoder: Decoder, settings: Settings, today: datetime.date, observer: Observer
     ) -> None:
-        self._decoder, self._observer = decoder, observer
+        self._decoder = decoder
         self.settings = settings = with_defaults(settings, decoder)
-        self._model = CausalLM(decoder, settings.trainable, settings.lora, seed=settings.seed)
+        self._model = CausalLM(
+            decoder, settings.trainable, settings.lora, seed=settings.seed, hold=False
+        )
         if because := self._model.padded_because:
             observer.notify(f"Rows are computed with their padding, which is slower: {because}.")
         self.tuning = self._model.tuning
         self.parameters, self.gradients = self._model.parameters, self._model.gradients
         self.buffers: dict[str, Array] = {}
+        self.finish_reads: Collection[str] = self._model.head_parameters
         self.lr_scales: dict[str, float] = {}
         self._today = today
         self.corpus = corpus_for(settings, decoder, self._model.vocabulary, today, observer)
@@ -46,6 +58,21 @@ class LanguageTask:
     @property
     def fingerprint(self) -> str:
         return self._decoder.fingerprint
+
+    def finish_cost(self) -> float:
+        train = self.corpus.train
+        rows = [train[index] for index in range(0, len(train), len(train) // _SAMPLED_ROWS + 1)]
+        supervised = supervised_tokens(rows) / sum(len(row.ids) for row in rows)
+        return _HEAD_PACE * supervised * self._model.head_weights
+
+    def hold(self, names: Collection[str] | None = None) -> None:
+        self._model.hold(names)
+
+    def program(self, training: bool) -> Program:
+        return self._model.program
+
+    def footprint(self, training: bool) -> Footprint:
+        return self._model.footprint()
 
     def demand(self) -> Demand:
         assert self.settings.batch_size is not None
@@ -66,14 +93,16 @@ class LanguageTask:
         ]
         return {"ids": row.ids.tolist(), "supervised": row.supervised.tolist(), "pieces": pieces}
 
-    def accumulate(self, rows: Sequence[Row], step: int) -> float:
-        return self._model.accumulate(rows, self.settings.label_smoothing)
+    def count(self, rows: Sequence[Row]) -> int:
+        return supervised_tokens(rows)
 
-    def validate(self, rows: Selection[Row]) -> dict[str, float]:
-        return {"loss": mean_loss(self._model, rows, "Validating", self._observer)}
+    def slices(
+        self, rows: Sequence[Row], share: float | None, draw: Sequence[int]
+    ) -> Iterator[Slice]:
+        return self._model.slices(rows, self.settings.label_smoothing if share else 0.0, share)
 
-    def write(self, target: Path) -> None:
-        self._decoder.write(self.tuning.deployed(self.parameters), target, self._model.vocabulary)
+    def write(self, parameters: Mapping[str, Array], target: Path) -> None:
+        self._decoder.write(self.tuning.deployed(parameters), target, self._model.vocabulary)
 
 
 def with_defaults(settings: Settings, decoder: Decoder) -> Settings:
@@ -112,5 +141,5 @@ def mean_loss(model: CausalLM, rows: Selection[Row], activity: str, observer: Ob
     total, count = 0.0, 0
     for group in rows.groups(_SCORED_TOGETHER, activity, observer):
         total += model.total_loss(group)
-        count += sum(int(row.supervised.sum()) for row in group)
+        count += supervised_tokens(group)
     return total / count

@@ -1,0 +1,228 @@
+"""Each rank has some of the stages, and slices flow through them under PyTorch's 1F1B schedule."""
+
+import dataclasses
+import itertools
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from onnxtrain.distributed.ranks import PATIENCE, divide
+from onnxtrain.distributed.shards import Shards
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.footprint import Extent
+from onnxtrain.runtime.plan import SLICE_COST, Demand
+from onnxtrain.runtime.program import Keep, Program, Tape
+from onnxtrain.runtime.slices import Slice
+from onnxtrain.training.strategy import Learner
+from onnxtrain.transforms.cuts import even_cuts
+from onnxtrain.transforms.stages import product_weights
+
+_SLICES_A_RANK = 8
+"""In one run of the schedule, which holds a buffer for each slice."""
+_HEADER = 256
+"""Bytes for what safetensors says of one array, but for its name."""
+
+
+class Pipeline(Shards):
+    def demand(self) -> Demand:
+        whole, own = self.learner.demand(), self._legs[True]
+        in_flight = self.size - self.rank
+        demand = dataclasses.replace(
+            whole,
+            program=own.program,
+            footprint=whole.footprint.part(own.program.stages, in_flight, is_last=own.is_last),
+            other_weights=whole.other_weights if own.is_last else {},
+            other_programs=[self._legs[False].program],
+        )
+        buffers = _SLICES_A_RANK * self.size + 2 * in_flight
+        return self._with_exchanges(demand, lambda extent: buffers * sum(own.capacities(extent)))
+
+    def _place(self) -> None:
+        learner = self.learner
+        training = _Leg(learner, True, self.rank, self.size)
+        same = learner.program(False) is learner.program(True)
+        self._legs = {
+            True: training,
+            False: training if same else _Leg(learner, False, self.rank, self.size),
+        }
+        read = {name for leg in self._legs.values() for name in leg.parameter_names}
+        empty = {name: np.empty(0, array.dtype) for name, array in learner.parameters.items()}
+        holders = self.from_all([name in read for name in empty]).T
+        learner.hold(read)
+        self._shared: dict[str, dist.ProcessGroup] = {}
+        groups: dict[tuple[int, ...], Any] = {}
+        for (name, nothing), holds in zip(empty.items(), holders, strict=True):
+            self.parameters[name] = learner.parameters.get(name, nothing).reshape(-1)
+            self.gradients[name] = learner.gradients.get(name, nothing).reshape(-1)
+            self._spans[name] = slice(self.parameters[name].size)
+            if len(ranks := tuple(np.flatnonzero(holds).tolist())) > 1:
+                if ranks not in groups:
+                    groups[ranks] = dist.new_group(list(ranks), timeout=PATIENCE)
+                if name in read:
+                    self._shared[name] = groups[ranks]
+                if self.rank != ranks[0]:
+                    self._copies.add(name)
+
+    def _run(self, rows: Sequence[Any], share: float | None, step: int) -> Array:
+        learner, training = self.learner, share is not None
+        slices = (
+            each
+            for number, group in enumerate(self._groups(rows))
+            for each in learner.slices(group, share, (step, number))
+        )
+        sums = np.zeros(len(learner.scores))
+        while wave := list(itertools.islice(slices, _SLICES_A_RANK * self.size)):
+            sums += self._flow(wave, training)
+        for name, group in self._shared.items() if training else ():
+            self._add_up(self.gradients[name], group)
+        return sums
+
+    def _groups(self, rows: Sequence[Any]) -> list[list[Any]]:
+        """More of them keep the ranks busier, but each costs a pass over the weights."""
+
+        def duration(groups: list[list[Any]]) -> int:
+            times = [sum(len(row.ids) for row in group) + SLICE_COST for group in groups]
+            return sum(times) + (self.size - 1) * max(times)
+
+        counts = range(1, min(len(rows), _SLICES_A_RANK * self.size) + 1)
+        return min((list(filter(None, divide(rows, n))) for n in counts), key=duration)
+
+    def _flow(self, slices: list[Slice], training: bool) -> Array:
+        leg = self._legs[training]
+        capacities = np.max([leg.capacities(leg.extent_of(each)) for each in slices], 0).tolist()
+        entering, leaving = (torch.empty(size // 4, device="meta") for size in capacities)
+        count = max(len(slices), self.size)  # The schedule takes no fewer.
+        runner = _Runner(self.learner, leg, slices, training, capacities)
+        stage = PipelineStage(
+            runner,
+            self.rank,
+            self.size,
+            self.device,
+            input_args=entering[None].requires_grad_(training),
+            output_args=leaving[None].requires_grad_(training),
+        )
+        schedule: Any = (
+            Schedule1F1B(stage, count, lambda output, _: output.sum(), scale_grads=False)
+            if training
+            else ScheduleGPipe(stage, count)
+        )
+        # The feeds do not travel: every rank makes them from the rows.
+        tokens = torch.zeros(count, len(entering) if self.leads else 1, device=self.device)
+        first = [tokens.requires_grad_(training)] if self.leads else []
+        schedule.step(*first, target=tokens.detach(), return_outputs=False)
+        return runner.sums
+
+
+class _Leg:
+    """One rank's stages."""
+
+    def __init__(self, learner: Learner, training: bool, rank: int, size: int) -> None:
+        whole = learner.program(training)
+        whole.cut_into(size)
+        costs = [product_weights(s.graph) * (2 if s.reached else 1) + 1 for s in whole.stages]
+        before = np.cumsum([0, *costs, 2 * learner.finish_cost()], dtype=float)
+        # The last rank may be left with the loss alone, if that is heavy enough.
+        allowed = range(1, len(costs) + bool(learner.finish_cost()))
+        start, end = [0, *even_cuts(before, allowed, size), None][rank : rank + 2]
+        assert start is not None
+        self.is_last = end is None
+        self.program: Program = whole.part(start, end)
+        self.parameter_names = {n for stage in self.program.stages for n in stage.parameter_names}
+        self.parameter_names.update(learner.finish_reads if self.is_last else ())
+        self._footprint = learner.footprint(training)
+        self._crossing = [whole.crossing(start), [] if end is None else whole.crossing(end)]
+
+    def extent_of(self, each: Slice) -> Extent:
+        return self._footprint.extent_of(each.feeds)
+
+    def capacities(self, extent: Extent) -> list[int]:
+        """Bytes for what enters and what leaves. The neighbours must arrive at the same."""
+        sizes = []
+        for values in self._crossing:
+            headers = sum(_HEADER + 6 * len(name_of(value)) for value in values)
+            foreseen = round(self._footprint.size(values, extent))
+            sizes.append(4 * math.ceil((_HEADER + headers + foreseen + foreseen // 4) / 4))
+        return sizes
+
+
+class _Runner(torch.nn.Module):
+    """A leg as the schedule sees it: one buffer in and one out, for each slice in turn."""
+
+    def __init__(
+        self, learner: Learner, leg: _Leg, slices: list[Slice], training: bool, sizes: list[int]
+    ) -> None:
+        super().__init__()
+        self._learner, self._leg, self._slices = learner, leg, iter(slices)
+        self._keep = Keep.ACTIVATIONS if training else Keep.NOTHING
+        self._entering, self._leaving = sizes
+        self._waiting: deque[tuple[Tape, dict[str, Array]] | None] = deque()
+        self.sums = np.zeros(len(learner.scores))
+
+    def forward(self, buffer: torch.Tensor) -> Any:
+        return _Through.apply(buffer, self)
+
+    def advance(self, buffer: torch.Tensor) -> torch.Tensor:
+        program, waiting = self._leg.program, None
+        outputs: dict[str, Array] = {}
+        if (each := next(self._slices, None)) is not None:
+            values = each.feeds | _unpack(buffer)
+            outputs, tape = program.forward(values, self._learner.parameters, self._keep)
+            seeds: dict[str, Array] = {}
+            if self._leg.is_last:
+                sums, seeds = each.finish(outputs)
+                self.sums += sums
+                outputs = {}
+                program.after_stage()
+            waiting = tape, seeds
+        self._waiting.append(waiting)
+        return _pack(outputs, self._leaving).to(buffer.device)
+
+    def retreat(self, buffer: torch.Tensor) -> torch.Tensor:
+        learner, gradients = self._learner, {}
+        if (waiting := self._waiting.popleft()) is not None:
+            tape, seeds = waiting
+            seeds = seeds if self._leg.is_last else _unpack(buffer)
+            gradients = self._leg.program.backward(
+                tape, seeds, learner.parameters, learner.gradients
+            )
+        return _pack(gradients, self._entering).to(buffer.device)
+
+
+class _Through(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, buffer: torch.Tensor, runner: _Runner) -> torch.Tensor:
+        context.runner = runner
+        return runner.advance(buffer)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        return context.runner.retreat(*gradients), None
+
+
+def _pack(arrays: Mapping[str, Array], capacity: int) -> torch.Tensor:
+    """A length and a safetensors file, as the float tensor of fixed size that a schedule takes."""
+    buffer = np.zeros(capacity, np.uint8)
+    if arrays:
+        contents = safetensors.numpy.save({n: np.require(a, None, "C") for n, a in arrays.items()})
+        if 8 + len(contents) > capacity:
+            raise OnnxTrainError(
+                f"The sizes of {listing(arrays, 3)} do not follow from the rows' lengths, so they "
+                "cannot cross a pipeline. Use --parallel zero3."
+            )
+        buffer[:8].view("<i8")[0] = len(contents)
+        buffer[8 : 8 + len(contents)] = np.frombuffer(contents, np.uint8)
+    return torch.from_numpy(buffer.view(np.float32)[None])
+
+
+def _unpack(buffer: torch.Tensor) -> dict[str, Array]:
+    contents = buffer.detach().cpu().numpy().reshape(-1).view(np.uint8)
+    length = int(contents[:8].view("<i8")[0])
+    return safetensors.numpy.load(contents[8 : 8 + length].tobytes()) if length else {}

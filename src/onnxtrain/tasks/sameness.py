@@ -1,0 +1,40 @@
+"""Whether two descriptions are of the same run."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.tasks.settings import Settings
+
+
+def differences(first: dict[str, Any], second: dict[str, Any], wording: str) -> list[str]:
+    """`wording` takes a setting's two values. Files are compared only if the settings agree."""
+    changed = Settings(**second["settings"]).differences(Settings(**first["settings"]))
+    return [f"{name} {wording.format(*values)}" for name, values in changed.items()] or [
+        f"the {what} is different"
+        for what, fingerprint in second["fingerprints"].items()
+        if fingerprint != first["fingerprints"][what]
+    ]
+
+
+def require_resumable(
+    run: Path,
+    earlier: dict[str, Any],
+    now: dict[str, Any],
+    done: int,
+    notify: Callable[[str], None],
+) -> None:
+    changes = differences(earlier, now, "was {}, and is now {}")
+    if done > now["steps"]:
+        changes.append(f"it has made {done} steps, and now asks for {now['steps']}")
+    if changes:
+        raise OnnxTrainError(
+            f"{run} cannot be resumed: {'; '.join(changes)}. "
+            "Put that back, or choose another --output."
+        )
+    if earlier["steps"] != now["steps"] and now["settings"]["schedule"] != "constant":
+        notify(
+            f"The schedule now ends at step {now['steps']}, not {earlier['steps']}, "
+            "so the learning rate jumps."
+        )
