@@ -13,7 +13,8 @@ def once(row, contender, workspace, steps, scored):
     if contender.is_finetune:
         folder = workspace.folder / f"run-{name}"
         shutil.rmtree(folder, ignore_errors=True)
-        _, outcome["peak"] = run([*command, "--output", folder], workspace.log(name))
+        output, outcome["peak"] = run([*command, "--output", folder, "--json"], workspace.log(name))
+        outcome["state"] = max(records(output)[-1]["state_by_rank"])
         lines = records((folder / "metrics.jsonl").read_text())
         if scored:
             outcome["stock_losses"] = {

@@ -17,7 +17,7 @@ class Contender:
 
     @property
     def is_finetune(self):
-        return self.command.startswith(_FINETUNE)
+        return _FINETUNE in self.command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,21 @@ class Row:
     """The arithmetic that a step needs, where its share of the SGEMM peak is wanted."""
 
 
-_FINETUNE = "{python} -m onnxtrain finetune"
+_FINETUNE = "-m onnxtrain finetune"
+_ONE_THREAD = "env OMP_NUM_THREADS=1 {python}"
 
 
-def _ours(arguments, variant=None, label="onnxtrain", scored=False):
-    command = f"{_FINETUNE} {arguments} --valid none --no-shuffle --schedule constant"
+def _ours(arguments, variant=None, label="onnxtrain", scored=False, launcher="{python}"):
+    command = f"{launcher} {_FINETUNE} {arguments} --valid none --no-shuffle --schedule constant"
     return Contender(f"onnxtrain-{variant}" if variant else "onnxtrain", label, command, scored)
+
+
+def _ranks(arguments, mode, count):
+    # Two ranks have a thread each only on two cores, so pin the benchmark to two.
+    launcher = "env GLOO_SOCKET_IFNAME=lo {python} -m torch.distributed.run --rdzv-backend c10d"
+    launcher += f" --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --nproc-per-node {count}"
+    label = f"{mode}, {count} ranks"
+    return _ours(f"{arguments} --parallel {mode}", f"{mode}-{count}", label, launcher=launcher)
 
 
 def _worker(name, label, command, scored=False):
@@ -74,6 +83,8 @@ def smol_operations(rows, length):
 
 
 _CHATS = "--data {train} --batch-size 8"
+_EVERY_WEIGHT = f"{{smol_fp32}} {_text(4, 128)} --train all --lr 1e-5"
+_SHORT_ROWS = f"{{smol}} {_text(16, 128)}"
 _SMOOTH = "--label-smoothing 0.1"
 
 ROWS = (
@@ -92,7 +103,7 @@ ROWS = (
             ),
         ),
         baseline="peft",
-        steps=4,
+        steps=6,
     ),
     Row(
         name="capped",
@@ -106,7 +117,7 @@ ROWS = (
             ),
         ),
         baseline="peft-checkpointing",
-        steps=4,
+        steps=6,
         same_losses_as="e2e",
     ),
     Row(
@@ -122,7 +133,7 @@ ROWS = (
             ),
         ),
         baseline="peft",
-        steps=4,
+        steps=6,
         operations=smol_operations(2, 256),
     ),
     Row(
@@ -202,5 +213,26 @@ ROWS = (
         steps=1,
         warmup=0,
         rounds=1,
+    ),
+    Row(
+        name="zero3",
+        title="SmolLM2-135M in float32, all weights, 4 x 128 tokens",
+        contenders=(
+            _ours(_EVERY_WEIGHT, label="One process"),
+            *(_ranks(_EVERY_WEIGHT, "zero3", count) for count in (2, 4)),
+        ),
+        baseline="onnxtrain",
+        steps=2,
+        rounds=1,
+    ),
+    Row(
+        name="ranks",
+        title="SmolLM2-135M int4, LoRA 16, 16 x 128 tokens of plain text",
+        contenders=(
+            _ours(_SHORT_ROWS, label="One process, one thread", launcher=_ONE_THREAD),
+            *(_ranks(_SHORT_ROWS, mode, 2) for mode in ("data", "pipeline")),
+        ),
+        baseline="onnxtrain",
+        steps=3,
     ),
 )

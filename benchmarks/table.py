@@ -36,6 +36,7 @@ def _section(row, results):
         *_scores(found),
         *_loss_difference(row, found, results),
         *_shares_of_peak(row, found),
+        *_states(found, baseline),
     ]
     return f"### {row.title}\n\n{table}\n\n" + "\n".join(f"- {note}" for note in notes)
 
@@ -104,6 +105,19 @@ def _loss_difference(row, found, results):
             yield (
                 f"Over {len(gaps)} updates, onnxtrain's losses differ from those with no cap by "
                 f"at most {max(gaps):.1e}."
+            )
+
+
+def _states(found, baseline):
+    states = {
+        each.contender.label: run.get("state") for each in found.values() for run in each.runs
+    }
+    whole = states.get(baseline.contender.label)
+    for label, state in states.items():
+        if state and whole and state != whole:
+            yield (
+                f"{label}: a rank's weights, gradients and optimizer state take at most "
+                f"{state / 1e6:,.0f} MB, which is {state / whole:.3f} of {whole / 1e6:,.0f} MB."
             )
 
 

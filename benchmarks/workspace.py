@@ -13,6 +13,7 @@ _OLD_PACKAGES = "onnxruntime-training-cpu==1.19.2 onnx==1.16.2 numpy<2 torch==2.
 _RECIPES = {
     "smol": [f"{_MODELS} smol {{target}}"],
     "smol_float": [f"{_MODELS} smol_float {{target}} {{smol}}"],
+    "smol_fp32": [f"{_MODELS} smol_fp32 {{target}}"],
     "minilm": [f"{_MODELS} minilm {{target}}"],
     "resnet": [f"{_MODELS} resnet {{target}}"],
     "phi3": [f"{_MODELS} phi3 {{target}}"],

@@ -84,8 +84,8 @@ def test_two_ranks_give_the_results_of_one_process(mode, job, jobs, cli, tmp_pat
     assert_like_one_process(tmp_path / "run", tmp_path / "alone")
     assert result["valid_loss_before"] == pytest.approx(alone["valid_loss_before"], rel=1e-5)
     shares = np.array(result["state_by_rank"]) / alone["state_by_rank"]
-    if mode == "pipeline":  # Both ends hold a tied table.
-        assert shares.min() < 0.6 and shares.sum() < 1.3
+    if mode == "pipeline":  # Both ends hold a tied table, which is a quarter of this model.
+        assert shares.min() < 0.7 and shares.sum() < 1.3
     else:
         assert shares == pytest.approx([{"data": 1, "zero3": 0.5}[mode]] * 2, abs=0.01)
 

@@ -19,9 +19,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
-def smol(target):
+def smol(target, precision="int4"):
     original = snapshot_download(SMOL, allow_patterns=["*.safetensors", "tok*", "*config.json"])
-    convert.build(Path(original), target)
+    convert.build(Path(original), target, precision)
+
+
+def smol_fp32(target):
+    smol(target, "fp32")
 
 
 def smol_float(target, int4):
@@ -85,5 +89,5 @@ def _save_random(config, folder):
 
 
 if __name__ == "__main__":
-    makers = (smol, smol_float, minilm, resnet, phi3, llama_float, llama)
+    makers = (smol, smol_fp32, smol_float, minilm, resnet, phi3, llama_float, llama)
     {maker.__name__: maker for maker in makers}[sys.argv[1]](*map(Path, sys.argv[2:]))
