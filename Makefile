@@ -2,14 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+export TOOLS ?= .tools
 
-.PHONY: setup test lint demo bench
+.PHONY: setup tools test lint demo bench
 
 setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The C++ runtime and a software Vulkan driver. Tests that need them are skipped without them.
+tools: $(TOOLS)/.ready
+
+$(TOOLS)/.ready:
+	micromamba create --yes --quiet --prefix $(abspath $(TOOLS)) --override-channels --channel conda-forge \
+		'onnxruntime-cpp=*=*cpu*' nlohmann_json mesa-lavapipe
 	touch $@
 
 test: $(READY)

@@ -31,6 +31,15 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert (tmp_path / "passes/backward.onnx").exists()
 
 
+def test_the_example_of_splitting_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(graphs.mlp()[0], "model.onnx")
+    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "splitting.md").read_text(), re.DOTALL)
+    exec(example, names := {})
+    after = graphs.run(names["whole"], {"x": np.ones((4, 5), np.float32)})["y"]
+    assert np.linalg.norm(after) < np.linalg.norm(names["outputs"]["y"])
+
+
 def test_the_table_of_operators_is_current():
     generator = runpy.run_path(str(DOCS / "operators.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "Run python docs/operators.py"

@@ -220,12 +220,3 @@ def test_only_a_whole_split_joins():
             Module(two[0])
 
 
-def test_the_commands(cli, cases, tmp_path):
-    path, inputs, _ = cases["int4"]
-    folder, joined = tmp_path / "stages", tmp_path / "joined.onnx"
-    shown = cli("split", path.parent, "--stages", 3, "--output", folder).out
-    assert shown.count("sends") == 2 and "input_ids" in shown
-    assert "is not empty" in cli("split", path, "--stages", 2, "--output", folder, fails=True).err
-    assert "either --stages" in cli("split", path, "--output", joined, fails=True).err
-    cli("join", folder, "--output", joined)
-    np.testing.assert_array_equal(*(graphs.run(m, inputs)["logits"] for m in (joined, path)))

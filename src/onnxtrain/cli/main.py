@@ -9,10 +9,14 @@ import typer
 from typer import Argument, Option
 
 import onnxtrain
-from onnxtrain.cli import reports
+from onnxtrain.cli import reports, stages
 from onnxtrain.cli.display import Display, plain
 from onnxtrain.cli.options import (
+    Alpha,
     AsJson,
+    LoraTargets,
+    Rank,
+    Train,
     Base,
     LabelColumn,
     Model,
@@ -25,14 +29,13 @@ from onnxtrain.cli.options import (
 from onnxtrain.cli.ranks import strategy_for
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.runtime.plan import parse_bytes
-from onnxtrain.tasks import gradient_check, inspection, stage_files, trained
+from onnxtrain.tasks import gradient_check, inspection, trained
 from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language import exports
 from onnxtrain.tasks.settings import Settings, TaskName
 from onnxtrain.training.schedules import Kind
 from onnxtrain.training.strategy import Parallel
-from onnxtrain.transforms.splitting import Tied
 
 app = typer.Typer(
     add_completion=False,
@@ -87,19 +90,10 @@ def finetune(
     max_length: Annotated[
         int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")
     ] = None,
-    train: Annotated[
-        str | None,
-        Option(
-            metavar="lora|last:N|all|PATTERN",
-            help="Commas join several. Default: lora, or all of a float encoder.",
-        ),
-    ] = None,
-    lora_targets: Annotated[
-        str | None,
-        Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: the blocks' linear layers."),
-    ] = None,
-    rank: Annotated[int, Option(min=1, help="LoRA's rank.")] = Settings.rank,
-    alpha: Annotated[float, Option(help="LoRA's update is scaled by alpha/rank.")] = Settings.alpha,
+    train: Train = None,
+    lora_targets: LoraTargets = None,
+    rank: Rank = Settings.rank,
+    alpha: Alpha = Settings.alpha,
     steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. Default: by task.")] = None,
@@ -279,42 +273,8 @@ def check(
         raise typer.Exit(1)
 
 
-@app.command(epilog="Example: onnxtrain split model.onnx --stages 3 --output stages")
-def split(
-    model: Model,
-    stages: Annotated[int | None, Option(min=1, help="This many stages, of like cost.")] = None,
-    at: Annotated[
-        list[str] | None, Option(metavar="TENSOR", help="Cut after it. Repeat it for more cuts.")
-    ] = None,
-    output: Annotated[Path, Option(metavar="FOLDER", help="A new or empty folder.")] = Path(
-        "stages"
-    ),
-    tied: Annotated[
-        Tied, Option(help="Whether a weight that several stages use is sent on, or copied.")
-    ] = "send",
-    subfolder: Subfolder = None,
-    as_json: AsJson = False,
-) -> None:
-    """Cut a model into stages, each of which trains alone."""
-    with Display() as display:
-        source = locate(model, subfolder, display.notify).graph
-        result = stage_files.split(source, output, stages, at or None, tied)
-    if as_json:
-        reports.show(result, as_json=True)
-    else:
-        reports.show_stages(result)
-
-
-@app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")
-def join(
-    stages: Annotated[
-        list[Path], Argument(metavar="STAGE...", help="The stages' files, or the folder of them.")
-    ],
-    output: Annotated[Path, Option(metavar="FILE", help="A new .onnx file.")],
-    as_json: AsJson = False,
-) -> None:
-    """Make one model of the stages that `split` made."""
-    reports.show(stage_files.join(stages, output), as_json=as_json)
+app.command(epilog="Example: onnxtrain split model.onnx --stages 3 --output stages")(stages.split)
+app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")(stages.join)
 
 
 def main() -> None:

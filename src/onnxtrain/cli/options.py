@@ -24,3 +24,16 @@ SkipBadRows = Annotated[
     bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Train = Annotated[
+    str | None,
+    Option(
+        metavar="lora|last:N|all|PATTERN",
+        help="Commas join several. Default: lora for a language or quantized model, else all.",
+    ),
+]
+LoraTargets = Annotated[
+    str | None,
+    Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: the blocks' linear layers."),
+]
+Rank = Annotated[int, Option(min=1, help="LoRA's rank.")]
+Alpha = Annotated[float, Option(help="LoRA's update is scaled by alpha/rank.")]

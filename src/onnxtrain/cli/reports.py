@@ -34,10 +34,16 @@ def show(result: Mapping[str, Any], *, as_json: bool) -> None:
 
 
 def show_stages(result: Mapping[str, Any]) -> None:
+    _table({key: result[key] for key in ("train", "loss", "optimizer")})
     for stage in result["stages"]:
-        console().print(plain(stage["model"]), style="bold")
-        facts = {"weights": show_bytes(stage["bytes"]), "takes": listing(stage["inputs"], 4)}
-        _table(facts | {"sends": listing(stage["sends"], 4) or None}, "  ")
+        console().print(f"\n{plain(stage['folder'])}", style="bold")
+        facts = {
+            "weights": show_bytes(stage["bytes"]),
+            "trainable": f"{stage['trainable']:,}",
+            "takes": listing(stage["inputs"], 4),
+            "sends": listing(stage["sends"], 4) or None,
+        }
+        _table(facts, "  ")
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:

@@ -5,9 +5,7 @@ import os
 import sys
 import threading
 import time
-from typing import Self
-
-import torch.distributed as dist
+from typing import Any, Self
 
 SILENCE = 30.0
 """In seconds."""
@@ -22,7 +20,7 @@ _BEATS = 15
 class Watchdog:
     """Each rank counts up in the shared store, and watches the others' counts."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int) -> None:
         # A connection of its own, since a call that waits in the store holds up all others.
         self._store, self._rank = store.clone(), rank
         self._heard = dict.fromkeys(range(size), time.monotonic())

@@ -123,7 +123,7 @@ class _Unit:
         self.bytes = self._size * self._dtype.itemsize
         # The optimizer works on the host, so that is where the shards stay.
         offload = OffloadPolicy() if device.type == "cpu" else CPUOffloadPolicy(pin_memory=False)
-        flat = _Flat(self._size, getattr(torch, self._dtype.name))
+        flat: Any = _Flat(self._size, getattr(torch, self._dtype.name))
         self._module: Any = fully_shard(
             flat, mesh=mesh, reshard_after_forward=False, offload_policy=offload
         )

@@ -17,6 +17,7 @@ from onnxtrain.graph.storage import ModelLike, name_of
 from onnxtrain.graph.walk import free_values
 from onnxtrain.runtime.checks import Names, as_names, differentiable, look_up
 from onnxtrain.runtime.lowering import lowered
+from onnxtrain.runtime.passes import Passes, standalone
 from onnxtrain.transforms.prepare import prepare
 
 MANIFEST_VERSION = 1
@@ -44,54 +45,28 @@ def differentiate(model: ModelLike, wrt: Names, *, outputs: Names | None = None)
     source = storage.load(model)
     prepared, variables = prepare_for(source, as_names(wrt))
     graph = prepared.graph
-    nodes = list(graph)
     defaults = {n: v.const_value for n, v in source.graph.initializers.items() if v.const_value}
     inputs = [value for value in graph.inputs if value.name not in defaults]
     chosen = (
         graph.outputs if outputs is None else look_up(as_names(outputs), graph.outputs, "output")
     )
     require_tensors([*variables, *(() if outputs is None else chosen)])
-    live = varying(nodes, variables)
-    seeded = seedable(chosen, live)
-    derivative = Derivative(nodes, inputs, seeded, variables, opset_of(prepared))
-    if derivative.blockers:
-        raise blocked(derivative.blockers, source.meta.get("origin"))
-    if missed := [value for value in variables if value not in derivative.reached]:
-        raise cut_off(nodes, missed)
-
-    taken = {name_of(value) for value in [*graph.inputs, *graph.outputs]}
-    for value, seed in derivative.seeds.items():
-        seed.name = _unused(f"{value.name}.grad", taken)
-    reached = derivative.gradients(seeded)
-    backward = derivative.backward(list(reached.values()))
-    copies = [
-        ir.val(_unused(f"{value.name}.grad", taken), type=value.type, shape=value.shape)
-        for value in reached
-    ]
-    naming = [
-        ir.node("Identity", [gradient], outputs=[copy])
-        for gradient, copy in zip(backward.outputs, copies, strict=True)
-    ]
-    backward = Pass([*backward.nodes, *naming], copies)
-    used = set(free_values(backward.nodes))
-    saved = [value for value in derivative.saved if value in used]
+    passes = Passes(prepared, inputs, graph.outputs, chosen, variables)
     weights = [value for value in graph.inputs if value.name in defaults]
-    forward = derivative.forward(graph.outputs)
-    # Saved inputs pass through, so that everything saved is an output of the forward graph.
-    forward = Pass(forward.nodes, list(dict.fromkeys([*graph.outputs, *saved])))
-    backward_inputs = [*saved, *derivative.seeds.values(), *(v for v in weights if v in used)]
+    read = [value for value in weights if value in passes.read_by_backward]
+    backward_inputs = [*passes.saved, *passes.seeds.values(), *read]
     manifest = {
         "format_version": MANIFEST_VERSION,
         "inputs": [value.name for value in inputs],
         "parameters": [value.name for value in weights],
         "outputs": [value.name for value in graph.outputs],
-        "saved": [value.name for value in saved],
-        "output_gradients": {v.name: seed.name for v, seed in derivative.seeds.items()},
-        "gradients": {v.name: copy.name for v, copy in zip(reached, copies, strict=True)},
+        "saved": [value.name for value in passes.saved],
+        "output_gradients": {v.name: seed.name for v, seed in passes.seeds.items()},
+        "gradients": {v.name: gradient.name for v, gradient in passes.gradients.items()},
     }
     return Differentiated(
-        _model("forward", forward, [*inputs, *weights], defaults, prepared.opset_imports),
-        _model("backward", backward, backward_inputs, defaults, prepared.opset_imports),
+        standalone("forward", passes.forward, [*inputs, *weights], defaults, prepared.opset_imports),
+        standalone("backward", passes.backward, backward_inputs, defaults, prepared.opset_imports),
         manifest,
     )
 
@@ -107,35 +82,3 @@ def prepare_for(
     return prepared, look_up(wrt, prepared.graph.inputs, "input")
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
-
-
-def _model(
-    name: str,
-    graph: Pass,
-    inputs: Sequence[ir.Value],
-    defaults: Mapping[str, ir.TensorProtocol],
-    opsets: Mapping[str, int],
-) -> ir.Model:
-    nodes = lowered(graph.nodes, opsets[""])
-    # Weights go through the protobuf as inputs, so that they are never copied.
-    constants = {
-        name_of(value): value
-        for value in free_values(nodes, graph.outputs)
-        if value.const_value is not None
-    }
-    proto = to_proto(nodes, [*inputs, *constants.values()], graph.outputs, opsets, name=name)
-    model = ir.serde.deserialize_model(proto)
-    for value in list(model.graph.inputs):
-        if value.name in constants:
-            value.const_value = constants[name_of(value)].const_value
-            model.graph.inputs.remove(value)
-        elif value.name in defaults:
-            value.const_value = defaults[name_of(value)]
-        if value.const_value is not None:
-            model.graph.register_initializer(value)
-    return model

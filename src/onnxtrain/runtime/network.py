@@ -22,10 +22,12 @@ from onnxtrain.transforms.weights import expose_weights
 
 
 @dataclass(frozen=True)
-class _Mode:
+class Mode:
+    model: ir.Model
+    """Prepared, with the parameters and the buffers as inputs."""
     program: Program
     dropouts: int
-    updates: dict[str, str]
+    updates: dict[str, ir.Value]
     """The output that holds each running statistic's next value."""
 
 
@@ -64,8 +66,8 @@ class Network:
         self._loss, self._upstream, self._seed = loss, input_gradients, seed
         self._rewrite = rewrite
         self._has_modes = modes.has_modes(model.graph)
-        self._modes: dict[bool, _Mode] = {}
-        self._mode(training=True)
+        self._modes: dict[bool, Mode] = {}
+        self.mode(training=True)
         self.reseed(0)
 
     def hold(self, names: Collection[str] | None = None) -> None:
@@ -79,7 +81,7 @@ class Network:
 
     def feeds(self, inputs: Mapping[str, Any], training: bool) -> dict[str, Array]:
         """All that the mode's program reads, but for the parameters."""
-        mode, feeds = self._mode(training), checked_inputs(inputs, self.inputs)
+        mode, feeds = self.mode(training), checked_inputs(inputs, self.inputs)
         if mode.dropouts:
             feeds[modes.SEEDS] = self._random.random_raw(mode.dropouts).astype(np.int32)
         # Copies, so that this pass's backward is not touched by a later pass's update.
@@ -87,8 +89,8 @@ class Network:
 
     def take_statistics(self, outputs: dict[str, Array], training: bool) -> None:
         """Move the running statistics from the program's outputs to the buffers."""
-        for name, output in self._mode(training).updates.items():
-            self.buffers[name][...] = outputs.pop(output)
+        for name, output in self.mode(training).updates.items():
+            self.buffers[name][...] = outputs.pop(name_of(output))
 
     def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
         saved = Saved(self.program(training), self.feeds(inputs, training), self.parameters)
@@ -102,7 +104,7 @@ class Network:
         return self.program(training=False).forward(feeds, self.parameters, Keep.NOTHING)[0]
 
     def program(self, training: bool) -> Program:
-        return self._mode(training).program
+        return self.mode(training).program
 
     def owns(self, saved: Saved) -> bool:
         return any(mode.program is saved.program for mode in self._modes.values())
@@ -115,13 +117,13 @@ class Network:
             set_contents(value, ir.Tensor(array.astype(tensor_of(value).dtype.numpy()), name=name))
         return model
 
-    def _mode(self, training: bool) -> _Mode:
+    def mode(self, training: bool) -> Mode:
         training = training and self._has_modes
         if training not in self._modes:
             self._modes[training] = self._compile(training)
         return self._modes[training]
 
-    def _compile(self, training: bool) -> _Mode:
+    def _compile(self, training: bool) -> Mode:
         model = prepare(
             self.tuning.training_model(self.parameters), {*self.parameters, *self.buffers}
         )
@@ -141,4 +143,4 @@ class Network:
         fed = [value for value in graph.inputs if value.name not in self.parameters]
         program = Program(model, fed, [*graph.outputs, *updates.values()], wrt)
         program.require_gradients(wrt)
-        return _Mode(program, dropouts, {name: name_of(value) for name, value in updates.items()})
+        return Mode(model, program, dropouts, updates)

@@ -1,0 +1,17 @@
+"""Programs from conda-forge, which `make tools` installs."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def installed(pattern):
+    """A file among the tools. Without it the test is skipped, except in CI."""
+    prefix = Path(os.environ.get("TOOLS") or ROOT / ".tools").absolute()
+    if found := sorted(prefix.glob(pattern)):
+        return prefix, found[0]
+    missing = f"{prefix} has no {pattern}. Run `make tools`."
+    return pytest.fail(missing) if os.environ.get("CI") else pytest.skip(missing)
