@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export TOOLS ?= .tools
 
-.PHONY: setup tools test lint demo bench
+.PHONY: setup tools test test-all lint demo bench
 
 setup: $(READY)
 
@@ -21,8 +21,13 @@ $(TOOLS)/.ready:
 		'onnxruntime-cpp=*=*cpu*' nlohmann_json mesa-lavapipe
 	touch $@
 
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: $(READY)
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-all: $(READY) tools
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

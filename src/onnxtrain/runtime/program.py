@@ -78,18 +78,18 @@ class Program:
         self._nodes = nodes_for(outputs, set(inputs), pace=model.graph)
         self._graphs = staging.cut(self._nodes, set(inputs), outputs, staging.STAGE_WEIGHTS)
         self._live = varying(self._nodes, wrt)
-        self._refusal: GradientError | None = None
+        self.refusal: GradientError | None = None
         self.output_names = [name_of(value) for value in outputs]
         self._open = seeded = seedable(outputs, self._live)
         self._differentiate()
         self._barred: set[str] = set()
         if any(stage.blocked for stage in self.stages):
             blockers = self._blockers(seeded, wrt)
-            self._refusal = blocked(blockers, self._origin)
+            self.refusal = blocked(blockers, self._origin)
             # An output beyond a blocker does no harm until it is given a gradient.
             beyond = downstream(self._nodes, made_by(b.holder or b.node for b in blockers))
             if beyond.issuperset(seeded):
-                raise self._refusal
+                raise self.refusal
             self._barred = {name_of(value) for value in beyond.intersection(seeded)}
             self._open = [value for value in seeded if value not in beyond]
             self._differentiate()
@@ -131,7 +131,7 @@ class Program:
     def require_gradients(self, values: Collection[ir.Value]) -> None:
         """Fail unless a gradient reaches each of these values."""
         if missed := [value for value in values if value not in self.reached]:
-            raise self._refusal or cut_off(self._nodes, missed)
+            raise self.refusal or cut_off(self._nodes, missed)
 
     def forward(
         self, inputs: Mapping[str, Array], parameters: MutableMapping[str, Array], keep: Keep
@@ -161,8 +161,8 @@ class Program:
         into: Mapping[str, Array],
     ) -> dict[str, Array]:
         """Add gradients to those arrays of `into` that have their names, and return the rest."""
-        if self._refusal and not self._barred.isdisjoint(output_gradients):
-            raise self._refusal
+        if self.refusal and not self._barred.isdisjoint(output_gradients):
+            raise self.refusal
         pending = {name: dy for name, dy in output_gradients.items() if name in self._seeded}
         for stage in reversed(self.stages):
             saved = tape.stages.pop()
