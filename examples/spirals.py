@@ -1,6 +1,6 @@
 """Write a small untrained classifier, and batches for it, to try split training on.
 
-    python examples/spirals.py FOLDER
+python examples/spirals.py FOLDER
 """
 
 import sys

@@ -95,7 +95,9 @@ def main():
         with socket.create_server(address) as server:
             connection, _ = server.accept()
     stacked = safetensors.numpy.load_file(options.batches)
-    batches = [dict(zip(stacked, each, strict=True)) for each in zip(*stacked.values(), strict=True)]
+    batches = [
+        dict(zip(stacked, each, strict=True)) for each in zip(*stacked.values(), strict=True)
+    ]
     optimizer = onnxtrain.AdamW(module, options.lr)
     with connection:
         link = Link(connection)

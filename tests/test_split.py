@@ -218,5 +218,3 @@ def test_only_a_whole_split_joins():
         record.value = text
         with pytest.raises(OnnxTrainError, match=message):
             Module(two[0])
-
-

@@ -56,11 +56,16 @@ def job(request, built, tmp_path):
     else:
         path = built("llama", "fp32" if request.param == "tied" else "int4") / "model.onnx"
         batches = {name: np.stack([array] * 8) for name, array in decoder_inputs(path).items()}
-        batches["labels"] = random.integers(0, 300, batches["input_ids"].shape)
+        # What attention gives for padding differs between versions of the runtime.
+        labels = random.integers(0, 300, batches["input_ids"].shape)
+        batches["labels"] = np.where(batches["attention_mask"], labels, -100)
         options, chosen = {
             "int4": (["--rank", 4], {"lora": LoRA(rank=4)}),
             "tied": (["--train", "all"], {}),
-            "last layer": (["--train", "layers.1.mlp.down_proj"], {"trainable": "layers.1.mlp.down_proj"}),
+            "last layer": (
+                ["--train", "layers.1.mlp.down_proj"],
+                {"trainable": "layers.1.mlp.down_proj"},
+            ),
         }[request.param]
         choices |= chosen
     safetensors.numpy.save_file(batches, tmp_path / "batches.safetensors")
@@ -150,7 +155,9 @@ def test_the_manifests_name_every_tensor_and_fit_together(cli, built, tmp_path):
                 assert all(f"`{each['role']}`" in documented for each in graph[side])
             graphs.session(folder / graph["file"])
         weights = onnx.load(folder / "model.onnx").graph.initializer
-        assert (folder / "weights.data").stat().st_size < sum(len(w.raw_data) + 4096 for w in weights)
+        assert (folder / "weights.data").stat().st_size < sum(
+            len(w.raw_data) + 4096 for w in weights
+        )
     for before, after in itertools.pairwise(stages):
         sent = names(before, "forward", "outputs", "sent")
         assert sent == names(after, "forward", "inputs", "received")
@@ -161,7 +168,9 @@ def test_the_manifests_name_every_tensor_and_fit_together(cli, built, tmp_path):
 def test_a_loss_may_be_a_graph(cli, tmp_path):
     onnx.save(graphs.mlp()[0], tmp_path / "model.onnx")
     feeds = {"y": np.float32([[1, 2, 3]]), "prices": np.float32([[4, 5, 6]])}
-    onnx.save(graphs.model([node("Mul", "y,prices", "cost")], feeds, "cost"), tmp_path / "cost.onnx")
+    onnx.save(
+        graphs.model([node("Mul", "y,prices", "cost")], feeds, "cost"), tmp_path / "cost.onnx"
+    )
     options = ["--at", "fc1", "--loss", tmp_path / "cost.onnx", "--output", tmp_path / "stages"]
     cli("split", tmp_path / "model.onnx", *options)
     results = graphs.run(tmp_path / "stages/stage-1/loss.onnx", feeds)

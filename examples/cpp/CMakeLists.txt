@@ -9,4 +9,7 @@ find_library(ORT_LIBRARY onnxruntime REQUIRED)
 
 add_executable(train train.cpp)
 target_include_directories(train SYSTEM PRIVATE ${ORT_HEADERS})
+# The runtime may need a newer C++ library than the compiler's, and then brings it along.
+get_filename_component(ORT_FOLDER ${ORT_LIBRARY} DIRECTORY)
+target_link_directories(train PRIVATE ${ORT_FOLDER})
 target_link_libraries(train PRIVATE ${ORT_LIBRARY} nlohmann_json::nlohmann_json)

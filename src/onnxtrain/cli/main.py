@@ -14,17 +14,17 @@ from onnxtrain.cli.display import Display, plain
 from onnxtrain.cli.options import (
     Alpha,
     AsJson,
-    LoraTargets,
-    Rank,
-    Train,
     Base,
     LabelColumn,
+    LoraTargets,
     Model,
+    Rank,
     Scored,
     SkipBadRows,
     Subfolder,
     Target,
     TextColumn,
+    Train,
 )
 from onnxtrain.cli.ranks import strategy_for
 from onnxtrain.errors import OnnxTrainError

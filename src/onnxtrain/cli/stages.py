@@ -21,7 +21,9 @@ def split(
     at: Annotated[
         list[str] | None, Option(metavar="TENSOR", help="Cut after it. Repeat it for more cuts.")
     ] = None,
-    output: Annotated[Path, Option(metavar="FOLDER", help="A new or empty folder.")] = Path("stages"),
+    output: Annotated[Path, Option(metavar="FOLDER", help="A new or empty folder.")] = Path(
+        "stages"
+    ),
     subfolder: Subfolder = None,
     tied: Annotated[
         Tied, Option(help="Whether a weight that several stages use is sent on, or copied.")
@@ -43,7 +45,13 @@ def split(
 ) -> None:
     """Cut a model into stages, each a folder that trains alone, from any language."""
     settings = Settings(
-        model=model, data="", train=train, lora_targets=lora_targets, rank=rank, alpha=alpha, seed=seed
+        model=model,
+        data="",
+        train=train,
+        lora_targets=lora_targets,
+        rank=rank,
+        alpha=alpha,
+        seed=seed,
     )
     cut = folders.Cut(count=stages, at=at or None, tied=tied)
     with Display() as display:

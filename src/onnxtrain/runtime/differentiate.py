@@ -1,22 +1,17 @@
 """A model's forward and backward passes as two ONNX files."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxtrain.autodiff.derivative import Derivative, Pass
-from onnxtrain.autodiff.driver import blocked, cut_off, require_tensors, seedable, varying
+from onnxtrain.autodiff.driver import require_tensors
 from onnxtrain.files import StrPath, write_json
 from onnxtrain.graph import storage
-from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.normalise import lift_constants
-from onnxtrain.graph.serialise import to_proto
-from onnxtrain.graph.storage import ModelLike, name_of
-from onnxtrain.graph.walk import free_values
+from onnxtrain.graph.storage import ModelLike
 from onnxtrain.runtime.checks import Names, as_names, differentiable, look_up
-from onnxtrain.runtime.lowering import lowered
 from onnxtrain.runtime.passes import Passes, standalone
 from onnxtrain.transforms.prepare import prepare
 
@@ -65,7 +60,9 @@ def differentiate(model: ModelLike, wrt: Names, *, outputs: Names | None = None)
         "gradients": {v.name: gradient.name for v, gradient in passes.gradients.items()},
     }
     return Differentiated(
-        standalone("forward", passes.forward, [*inputs, *weights], defaults, prepared.opset_imports),
+        standalone(
+            "forward", passes.forward, [*inputs, *weights], defaults, prepared.opset_imports
+        ),
         standalone("backward", passes.backward, backward_inputs, defaults, prepared.opset_imports),
         manifest,
     )
@@ -80,5 +77,3 @@ def prepare_for(
     differentiable(wrt, candidates, "input or initializer")
     prepared = prepare(source, {*wrt, *overridden})
     return prepared, look_up(wrt, prepared.graph.inputs, "input")
-
-

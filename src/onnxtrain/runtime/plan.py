@@ -20,7 +20,8 @@ from onnxtrain.runtime.stage import Stage
 USUAL_TOKENS = 1024
 """A larger slice is no faster."""
 USUAL_ROOM = 10**9
-"""Activations take no more than this, or than the weights, unless a limit is given."""
+"""Activations take no more than this, or than a share of the weights, unless a limit is given."""
+_USUAL_SHARE = 0.75
 
 _SLICES = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
 SLICE_COST = 80
@@ -92,7 +93,7 @@ def make_plan(
     allowed = limit or held + machine.free_bytes()
     footprint = demand.footprint
     resident = sum({**footprint.mapped, **demand.other_weights}.values())
-    usual = math.inf if limit else max(USUAL_ROOM, resident)
+    usual = math.inf if limit else max(USUAL_ROOM, _USUAL_SHARE * resident)
     weights = {False: resident}
     if mapping.CAN_RELEASE and resident:
         weights[True] = max(footprint.largest_stage, sum(demand.other_weights.values()))

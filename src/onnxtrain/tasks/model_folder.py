@@ -61,7 +61,7 @@ class ModelFolder:
 
     def config(self, name: str) -> dict[str, Any]:
         """A JSON file that ships with the model, or nothing if it has none."""
-        paths = [folder / name for folder in (self.graph.parent, self.tokenizer)]
+        paths = [folder / name for folder in self._beside()]
         return next((read_json(path) for path in paths if path.exists()), {})
 
     def copy_companions(self, target: Path) -> None:
@@ -69,6 +69,13 @@ class ModelFolder:
             for pattern in _COMPANIONS:
                 for file in filter(Path.is_file, folder.glob(pattern)):
                     shutil.copyfile(file, target / file.name)
+
+    def _beside(self) -> list[Path]:
+        """The graph's folder, and the tokenizer's if there is one."""
+        try:
+            return [self.graph.parent, self.tokenizer]
+        except OnnxTrainError:
+            return [self.graph.parent]
 
 
 def fingerprint(files: Iterable[Path]) -> str:

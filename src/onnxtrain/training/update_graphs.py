@@ -64,7 +64,9 @@ def update_graph(rule: Rule, gradients: Mapping[ir.Value, str]) -> UpdateGraph:
             new.value.name = unused(f"{old.value.name}.next", taken)
             graph.roles[name_of(new.value)] = "next", old.value.name
             outputs.append(new.value)
-    graph.model = standalone(rule, Pass(nodes_for(outputs), outputs), inputs, defaults, {"": _OPSET})
+    graph.model = standalone(
+        rule, Pass(nodes_for(outputs), outputs), inputs, defaults, {"": _OPSET}
+    )
     return graph
 
 
@@ -82,7 +84,9 @@ def _factors(rule: Rule, numbers: dict[str, Tensor], step: Tensor) -> dict[str, 
     }
 
 
-def _adamw(k: dict[str, Tensor], parameter: Tensor, gradient: Tensor, *state: Tensor) -> list[Tensor]:
+def _adamw(
+    k: dict[str, Tensor], parameter: Tensor, gradient: Tensor, *state: Tensor
+) -> list[Tensor]:
     mean = state[0] * k["beta1"] + gradient * k["rest1"]
     square = state[1] * k["beta2"] + gradient * k["rest2"] * gradient
     change = mean / (square.op("Sqrt") + k["floor"]) * k["rate"]

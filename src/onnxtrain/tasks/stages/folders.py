@@ -78,10 +78,13 @@ def split(
     described, upstream = [], list[str]()
     with new_folder(output) as target:
         for stage, record, after in zip(stages, records, [*records[1:], None], strict=True):
-            network = Network(storage.load(stage), settings.trainable, settings.lora, seed=settings.seed)
+            network = Network(
+                storage.load(stage), settings.trainable, settings.lora, seed=settings.seed
+            )
             if notice := network.tuning.notice():
                 observer.notify(f"Stage {record.index}: {notice}")
-            returning, own_loss = (after.activations, None) if after else ([], LOSSES.get(loss, loss))
+            returning = after.activations if after else []
+            own_loss = None if after else LOSSES.get(loss, Path(loss))
             built = StageGraphs(network, record, upstream, returning, own_loss, rule)
             name = f"stage-{record.index}"
             _write(target / name, stage, record, network, built, settings)
