@@ -30,6 +30,11 @@ def only_our_rules():
     RULED.clear()
 
 
+@pytest.fixture(autouse=True)
+def no_fall_back(monkeypatch):
+    monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """The Transformers folder of a family."""

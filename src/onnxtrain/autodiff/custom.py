@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime
 
-from onnxtrain.autodiff.registry import DETACH, RULES, GradientFunction, Gradients, Rule
+from onnxtrain.autodiff.registry import RULES, GradientFunction, Gradients, Rule
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph import inference, libraries
 from onnxtrain.graph.editing import detach
 from onnxtrain.graph.expression import Node, Tensor, new_name
-from onnxtrain.graph.walk import INTERNAL, label_of, operator_of
+from onnxtrain.graph.walk import DETACH, INTERNAL, label_of, operator_of
 
 
 def register_gradient(
@@ -43,7 +43,6 @@ def register_gradient(
         RULES[operator] = Rule(gradient=function, broadcasts=True)
         RULES[_stand_in(operator)] = Rule(for_inlined, _first_input, True, broadcasts=True)
         libraries.RULED.add(operator)
-        RULES[DETACH] = Rule(formula=_first_input, keep_kernel=True)
         return function
 
     return register

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxtrain.graph import functions
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
-from onnxtrain.graph.walk import INTERNAL, operator_of
+from onnxtrain.graph.walk import DETACH, operator_of
 
 Gradients = Tensor | Sequence[Tensor | None]
 """A gradient for each input, in order. A lone tensor is the first input's."""
@@ -33,9 +33,6 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-
-DETACH = f"{INTERNAL}.Detach"
-"""Passes its input on, and takes no gradient."""
 
 PIECEWISE_CONSTANT = frozenset(
     {

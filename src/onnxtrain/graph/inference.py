@@ -12,7 +12,7 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.control import State, Steps, steps_of
 from onnxtrain.graph.dims import Dim, Dims, dims_of, follow_sizes, fresh_symbol, known
 from onnxtrain.graph.libraries import session_options
-from onnxtrain.graph.walk import INTERNAL, bodies, label_of, operator_of, reads
+from onnxtrain.graph.walk import DETACH, INTERNAL, bodies, label_of, operator_of, reads
 
 IR_VERSION = 11
 _Inferred = tuple[ir.TypeProtocol | None, Sequence[Dim | None] | None]
@@ -34,6 +34,9 @@ def infer(node: ir.Node, opset: int) -> None:
 
 
 def _infer_plain(node: ir.Node, opset: int) -> None:
+    if operator_of(node) == DETACH and (source := node.inputs[0]) is not None:
+        node.outputs[0].type, node.outputs[0].shape = copy.deepcopy(source.type), source.shape
+        return
     symbols: dict[str, str] = {}
     results = _infer_alone(_alone(node, opset, symbols))
     actual = {alias: symbol for symbol, alias in symbols.items()}

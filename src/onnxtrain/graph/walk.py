@@ -7,6 +7,8 @@ import onnx_ir as ir
 MICROSOFT = "com.microsoft"
 INTERNAL = "onnxtrain"
 """The domain of our own operators, which are lowered before the runtime sees them."""
+DETACH = f"{INTERNAL}.Detach"
+"""Passes its input on, and takes no gradient."""
 
 _RANDOM = {
     "Bernoulli",

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxtrain.autodiff.registry import UnsupportedError, rule_for
 from onnxtrain.autodiff.rules.attention import bounded_forward
 from onnxtrain.graph.editing import Rewrite, rewrite, stand_ins
-from onnxtrain.graph.walk import INTERNAL, bodies
+from onnxtrain.graph.walk import DETACH, INTERNAL, bodies, operator_of
 
 
 def lowered(nodes: Iterable[ir.Node], opset: int, also: Collection[str] = ()) -> list[ir.Node]:
@@ -19,6 +19,8 @@ def lowered(nodes: Iterable[ir.Node], opset: int, also: Collection[str] = ()) ->
     """
 
     def formula_of(node: ir.Node) -> Rewrite | None:
+        if operator_of(node) == DETACH:
+            return lambda view: [view.input(0)]
         rule = rule_for(node) if node.domain == INTERNAL or node.op_type in also else None
         return rule.formula if rule else bounded_forward(node)
 

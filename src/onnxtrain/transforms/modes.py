@@ -17,10 +17,9 @@ SEEDS = "dropout/seeds"
 def for_inference(graph: ir.Graph) -> dict[str, Array]:
     """Put a graph of any opset in evaluation mode. Returns its running statistics by name."""
     statistics: dict[str, Array] = {}
+    free_dropout(graph)
     for node in graph:
-        if node.op_type == "Dropout" and len(node.inputs) > 2 and _stored(node.inputs[2]):
-            node.resize_inputs(2)
-        elif node.op_type == "BatchNormalization":
+        if node.op_type == "BatchNormalization":
             if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
                 node.attributes.pop("training_mode", None)
                 node.resize_outputs(1)
@@ -31,6 +30,13 @@ def for_inference(graph: ir.Graph) -> dict[str, Array]:
                     name = _own_statistic(graph, node, index, tensor)
                     statistics[name] = tensor.numpy()
     return statistics
+
+
+def free_dropout(graph: ir.Graph) -> None:
+    """Take away each Dropout's stored mode, so that it is off until `for_training`."""
+    for node in graph:
+        if node.op_type == "Dropout" and len(node.inputs) > 2 and _stored(node.inputs[2]):
+            node.resize_inputs(2)
 
 
 def has_modes(graph: ir.Graph) -> bool:

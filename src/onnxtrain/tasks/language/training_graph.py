@@ -50,31 +50,45 @@ def build(model: ir.Model, parameters: set[str], *, pack: bool = True) -> Traini
     require_known_operators(nodes, origin)
     used = set(free_values(nodes))
     inputs = [v for v in graph.inputs if v.name not in parameters and v in used]
-    hidden = _head_input(nodes, logits, inputs)
-    vocabulary = (dims_of(logits) or (None,))[-1]
-    if hidden is not None and len(dims := dims_of(hidden) or ()) == 3:
-        # Whatever the reshapes before it hide, the head reads one vector for each token.
-        hidden.shape = ir.Shape([*batch, dims[2]])
-        annotate(nodes_for([logits], {hidden}), editing.opset_of(model))
-    head = [] if hidden is None else nodes_for([logits], {hidden})
-    if hidden is None or packing.obstacle(head, hidden, [hidden], exact=False):
+    if (hidden := head_input(model, logits, inputs, batch)) is None:
         raise OnnxTrainError(
             f"{origin}: {LOGITS} does not come from a linear head that treats each token alike. "
             "Train this model from Python, with onnxtrain.Module."
         )
-    assert isinstance(vocabulary, int)
     because = packing.obstacle(nodes, ids, inputs) if pack else "packing is turned off"
     inputs += packing.pack(model, hidden if because else ids, logits, inputs)
     hidden = _head_input(list(graph), logits, inputs)
     assert hidden is not None
+    built = with_losses(model, inputs, hidden, logits, because)
+    editing.set_outputs(graph, [built.losses])
+    return built
 
+
+def head_input(
+    model: ir.Model, logits: ir.Value, inputs: list[ir.Value], batch: list[str]
+) -> ir.Value | None:
+    """What the head reads, if it treats each token alike. `batch` names the rows and the length."""
+    hidden = _head_input(list(model.graph), logits, inputs)
+    if hidden is None or not isinstance((dims_of(logits) or (None,))[-1], int):
+        return None
+    head = nodes_for([logits], {hidden})
+    if len(dims := dims_of(hidden) or ()) == 3:
+        # Whatever the reshapes before it hide, the head reads one vector for each token.
+        hidden.shape = ir.Shape([*batch, dims[2]])
+        annotate(head, editing.opset_of(model))
+    return None if packing.obstacle(head, hidden, [hidden], exact=False) else hidden
+
+
+def with_losses(
+    model: ir.Model, inputs: list[ir.Value], hidden: ir.Value, logits: ir.Value, because: str | None
+) -> TrainingGraph:
+    graph, vocabulary = model.graph, int((dims_of(logits) or ())[-1])
     labels = ir.val(LABELS, INT64, (dims_of(hidden) or ())[:2])
     smoothing = ir.val(SMOOTHING, logits.dtype, ())
     builder = Builder(editing.opset_of(model))
     losses = cross_entropy(*(Tensor(builder, value) for value in (logits, labels, smoothing)))
     graph.inputs.extend([labels, smoothing])
     editing.insert(builder.nodes, graph)
-    editing.set_outputs(graph, [losses.value])
     head_inputs = [hidden, labels, smoothing]
     return TrainingGraph(
         model, inputs, hidden, head_inputs, logits, losses.value, vocabulary, because

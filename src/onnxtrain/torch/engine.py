@@ -1,0 +1,224 @@
+"""Running calls of a module on the runtime, and falling back to PyTorch aloud."""
+
+import contextlib
+import functools
+import gc
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleList
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph.storage import Array
+from onnxtrain.torch import borrowing, trees
+from onnxtrain.torch.debugging import DebugOptions, LogLevel, save_export
+from onnxtrain.torch.export import Call, Export, export, path_of
+from onnxtrain.torch.function import Pass, array_of
+from onnxtrain.torch.steps import Step, Steps
+from onnxtrain.torch.twin import HALF, settings_of, twin_of, widened
+from onnxtrain.transforms.modes import SEEDS
+
+Ran = Literal["onnxruntime", "pytorch"]
+POLICY = "ORTMODULE_FALLBACK_POLICY"
+_KEPT_EXPORTS = 8
+
+
+@dataclass(eq=False)
+class _Variant:
+    """What serves one kind of call. Without an export, that is PyTorch."""
+
+    kind: object
+    export: Export | None
+    steps: dict[object, Steps] = field(default_factory=dict)
+
+
+class Engine:
+    """`call` takes a module and the arguments. By default it calls the one with the others."""
+
+    def __init__(
+        self,
+        module: Module,
+        options: DebugOptions,
+        *,
+        recompute: bool = False,
+        call: Call = lambda module, /, *arguments, **keywords: module(*arguments, **keywords),
+    ) -> None:
+        self._module, self._options, self._call = module, options, call
+        level = os.environ.get("ORTMODULE_MEMORY_OPT_LEVEL", "0")
+        self._recompute = recompute or level not in ("", "0")
+        self._variants: list[_Variant] = []
+        self._causes: set[str] = set()
+        self.ran: Ran | None = None
+        self.exports = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_variants": []}  # Sessions cannot be copied.
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """As the module's `forward`, so that whatever wraps or hooks the module works as ever."""
+        module = self._module
+
+        def forward(*arguments: Any, **keywords: Any) -> Any:
+            with borrowing.replaced(module, **own):
+                return self._run(arguments, keywords)
+
+        def generate(*arguments: Any, **keywords: Any) -> Any:
+            with borrowing.replaced(module, **own):
+                return module.generate(*arguments, **keywords)  # type: ignore[operator]
+
+        # Generation fills a cache in place, which no graph can do.
+        methods = {"forward": forward} | ({"generate": generate} if hasattr(module, "generate") else {})
+        own = {name: vars(module).get(name) for name in methods}
+        own = vars(forward)["own"] = getattr(own["forward"], "own", own)  # Past another engine.
+        with borrowing.replaced(module, **methods):
+            yield
+
+    def _run(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        variant = None
+        try:
+            tensors, skeleton = trees.flatten((arguments, dict(sorted(keywords.items()))))
+            variant = self._variant(tensors, skeleton)
+            steps = variant.export and self._steps(variant, variant.export, tensors)
+        except Exception as error:  # The exporter's errors share no narrower base.
+            self._fall_back(error)
+            if variant is not None:
+                variant.export = None
+        if variant is None or variant.export is None or not steps:
+            self.ran = "pytorch"
+            with borrowing.replaced(self._module, _call_impl=self._module.forward):  # No hooks.
+                return self._call(self._module, *arguments, **keywords)
+        self.ran = "onnxruntime"
+        return trees.rebuild(variant.export.skeleton, self._execute(variant.export, steps, tensors))
+
+    def _variant(self, tensors: list[Tensor], skeleton: trees.Skeleton) -> _Variant:
+        forms = [(tensor.dim(), widened(tensor.dtype)) for tensor in tensors]
+        kind = skeleton, forms, settings_of(self._module)
+        for each in self._variants:
+            if each.kind == kind and (each.export is None or each.export.fits(tensors)):
+                self._variants.remove(each)
+                self._variants.insert(0, each)
+                return each
+        began, variant = time.perf_counter(), _Variant(kind, None)
+        self._variants[:] = [variant, *self._variants[: _KEPT_EXPORTS - 1]]
+        try:
+            variant.export = export(twin_of(self._module), self._call, tensors, skeleton)
+        except BaseException as error:
+            if _is_strict() or not isinstance(error, Exception):
+                self._variants.remove(variant)
+            raise
+        gc.collect()  # The trace is large, and full of cycles.
+        self.exports += 1
+        save_export(self._options, variant.export.model, self.exports)
+        if self._options.log_level <= LogLevel.INFO:
+            print(f"Export {self.exports} took {time.perf_counter() - began:.1f} s.", file=sys.stderr)
+        if self.exports == _KEPT_EXPORTS + 1:
+            warnings.warn(
+                f"The module has been exported {self.exports} times. A Python value among its "
+                "arguments or attributes keeps changing, or its code depends on a size. Pass "
+                "such a value as a tensor.",
+                stacklevel=2,
+            )
+        return variant
+
+    def _steps(self, variant: _Variant, exported: Export, tensors: list[Tensor]) -> Steps:
+        named = dict(self._module.named_parameters(remove_duplicate=False))
+        given = {name: named[path_of(name)] for name in exported.parameters}
+        given |= zip(exported.arguments, tensors, strict=True)
+        wanted = frozenset(name for name, tensor in given.items() if tensor.requires_grad)
+        # A small model would be one stage, and so be gathered or recomputed all at once.
+        by_layer = self._recomputes() or borrowing.is_sharded(self._module)
+        lists = [len(each) for each in self._module.modules() if isinstance(each, ModuleList)]
+        least = max(lists, default=1) + 2 if by_layer else 1
+        if (key := (wanted, least)) not in variant.steps:
+            variant.steps[key] = Steps(exported, wanted, least)
+        return variant.steps[key]
+
+    def _recomputes(self) -> bool:
+        asked = (vars(each).get("gradient_checkpointing") is True for each in self._module.modules())
+        return self._recompute or any(asked)
+
+    def _execute(self, exported: Export, steps: Steps, tensors: list[Tensor]) -> list[Tensor]:
+        module, learns = self._module, torch.is_grad_enabled()
+        live: dict[str, Tensor] = {}
+        plain: dict[str, Array] = {}
+        for name, tensor in zip(exported.arguments, tensors, strict=True):
+            if learns and tensor.requires_grad:
+                live[name] = tensor
+            else:  # A copy, since the caller may reuse its tensor before the backward pass.
+                plain[name] = np.array(array_of(tensor))
+        for name in exported.buffers:
+            array = array_of(module.get_buffer(path_of(name)))
+            plain[name] = array.copy() if path_of(name) in exported.updates else array
+        if steps.dropouts:
+            plain[SEEDS] = torch.randint(-(2**31), 2**31, [steps.dropouts], dtype=torch.int32).numpy()
+        results, recomputes = {*exported.results, *exported.updates.values()}, self._recomputes()
+        last_reader = {name: step for step in steps.steps for name in step.input_names}
+        for step in steps.steps:
+            constants = {name: plain[name] for name in step.input_names if name in plain}
+            outputs = [n for n in step.output_names if learns and n in steps.differentiable]
+            run = Pass(step, constants, outputs, results, recomputes and step.repeatable)
+            made = self._run_step(run, {n: live[n] for n in step.input_names if n in live})
+            for name in step.input_names:
+                if last_reader[name] is step and name not in results:
+                    (live if name in live else plain).pop(name)
+            live |= zip(outputs, made, strict=True)
+            plain |= run.plain
+        for path, name in exported.updates.items():
+            with torch.no_grad():
+                new = live[name] if name in live else torch.from_numpy(plain[name])
+                module.get_buffer(path).copy_(new)
+        like = next(iter([*module.parameters(), *tensors]), torch.empty(()))
+        found = [live[n] if n in live else torch.from_numpy(plain[n]) for n in exported.results]
+        return [_as_the_modules(tensor, like) for tensor in found]
+
+    def _run_step(self, run: Pass, entering: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        paths = {name: path_of(name) for name in run.step.parameter_names}
+
+        def work(*tensors: Tensor) -> tuple[Tensor, ...]:
+            parameters = {name: self._module.get_parameter(path) for name, path in paths.items()}
+            return run.run(dict(zip(entering, tensors, strict=True)) | parameters)
+
+        lenders = borrowing.lenders(self._module, paths.values())
+        return borrowing.through(lenders, work, *entering.values())
+
+    def _fall_back(self, error: Exception) -> None:
+        cause = f"{type(self._module).__name__} cannot run on onnxruntime: {_cause_of(error)}"
+        if _is_strict():
+            raise OnnxTrainError(f"{cause}\nUnset {POLICY} to run it on PyTorch.") from error
+        if cause not in self._causes:
+            self._causes.add(cause)
+            warnings.warn(f"{cause}\nPyTorch runs it instead.", stacklevel=2)
+            if self._options.log_level < LogLevel.INFO:
+                traceback.print_exception(error)
+
+
+def _as_the_modules(result: Tensor, parameter: Tensor) -> Tensor:
+    """On the module's device, and in its half precision unless it is a loss."""
+    narrows = parameter.dtype in HALF and result.dtype == torch.float32 and result.dim()
+    return result.to(parameter.device, parameter.dtype if narrows else result.dtype)
+
+
+def _is_strict() -> bool:
+    return "FALLBACK_DISABLE" in os.environ.get(POLICY, "")
+
+
+def _cause_of(error: BaseException) -> str:
+    while error.__cause__ and not isinstance(error, OnnxTrainError):
+        error = error.__cause__
+    if isinstance(error, OnnxTrainError):
+        return " ".join(str(error).split())[:400].rstrip(".") + "."
+    line = next(iter(str(error).strip().splitlines()), "")[:200].rstrip(".")
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        return "its Python code depends on the values in a tensor."
+    return f"{type(error).__name__}: {line}."

@@ -1,0 +1,89 @@
+"""A step as a function of PyTorch's autograd."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from onnxtrain.arrays import Rows
+from onnxtrain.graph.storage import Array
+from onnxtrain.torch.steps import Step
+from onnxtrain.torch.twin import widened
+
+
+@dataclass
+class Pass:
+    """One step of one call."""
+
+    step: Step
+    constants: dict[str, Array]
+    """The inputs that need no gradient."""
+    differentiable: list[str]
+    """The outputs that may get one."""
+    results: Collection[str]
+    """The outputs that the user is given, and may write to."""
+    recomputes: bool
+
+    def run(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        """`tensors` are the other inputs, and the parameters. The other outputs are set aside."""
+        self.names, self.plain = list(tensors), dict[str, Array]()
+        if self.differentiable:
+            return tuple(_Function.apply(self, *tensors.values()))
+        self.plain = self.step.forward(self.constants | _arrays(tensors), save=False)[0]
+        return ()
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, run: Pass, *tensors: Tensor) -> tuple[Tensor, ...]:
+        step, given = run.step, _arrays(dict(zip(run.names, tensors, strict=True)))
+        outputs, saved = step.forward(run.constants | given, save=not run.recomputes)
+        # No view of a tensor is kept, since a sharded one moves between the two passes.
+        places = {id(array): name for name, array in given.items()}
+        context.borrowed = {key: places[id(a)] for key, a in saved.items() if id(a) in places}
+        context.saved = {key: a for key, a in saved.items() if key not in context.borrowed}
+        context.step, context.names, context.outputs = step, run.names, run.differentiable
+        context.constants = run.constants if run.recomputes else None
+        context.save_for_backward(*tensors)
+        context.set_materialize_grads(False)  # An unused output then costs nothing.
+        kept = set(map(id, saved.values()))
+        run.plain = {n: a.copy() if n in run.results and id(a) in kept else a for n, a in outputs.items()}
+        return tuple(torch.from_numpy(run.plain.pop(name)) for name in run.differentiable)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        step, tensors = context.step, dict(zip(context.names, context.saved_tensors, strict=True))
+        arrived = {n: g for n, g in zip(context.outputs, gradients, strict=True) if g is not None}
+        given, found = _arrays(tensors), {}
+        saved = context.saved | {key: given[name] for key, name in context.borrowed.items()}
+        if arrived:
+            if context.constants is not None:
+                saved = step.forward(context.constants | given, save=True)[1]
+            found = step.backward(given, saved, _arrays(arrived))
+        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+            context.saved = context.constants = None  # The loss keeps this context alive.
+        return None, *(
+            _gradient(found.pop(name), tensor) if needed and name in found else None
+            for (name, tensor), needed in zip(tensors.items(), context.needs_input_grad[1:], strict=True)
+        )
+
+
+def array_of(tensor: Tensor) -> Array:
+    """Not `Tensor.numpy`, which pins a storage that FSDP2 must be able to free."""
+    return np.from_dlpack(tensor.detach().to("cpu", widened(tensor.dtype)).contiguous())
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {name: array_of(tensor) for name, tensor in tensors.items()}
+
+
+def _gradient(share: Array | Rows, like: Tensor) -> Tensor:
+    if isinstance(share, Rows):
+        rows, share = share, np.zeros(like.shape, share.values.dtype)
+        rows.add_to(share)
+    return torch.from_numpy(share).to(like.device, like.dtype)

@@ -1,0 +1,138 @@
+"""Making a trace keep what PyTorch's exporter drops, since it thinks only of inference."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph.walk import DETACH, INTERNAL
+
+SUMMED_LOSS = f"{INTERNAL}.SummedLoss"
+"""Cross entropy over rows of logits, with the attributes `ignored` and `smoothing`."""
+
+
+@contextlib.contextmanager
+def for_training() -> Iterator[None]:
+    # A mode does not see the call inside `multi_head_attention_forward`.
+    with mock.patch.object(functional, "scaled_dot_product_attention", _attention), _Training():
+        yield
+
+
+class _Training(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        reads_only = name != "__get__" and not name.startswith(("__i", "__set"))
+        if not torch.is_grad_enabled() and reads_only and (name[-1:] != "_" or name[-2:] == "__"):
+            args, kwargs = tree_map_only(Tensor, _stopped, (args, kwargs))
+        if func in _REFUSED:
+            raise OnnxTrainError(f"`{name}` changes a gradient in a way that cannot be exported")
+        if func in _RECURRENT and any(type(each) is float and each for each in args[3:]):
+            train = args[[type(each) for each in args].index(float, 3) + 1]
+            if train:
+                raise OnnxTrainError("the exporter drops the dropout between recurrent layers")
+        return _REPLACED.get(func, func)(*args, **kwargs)
+
+
+def _node(operator: str, inputs: list[Tensor], shape: Any, **attributes: Any) -> Tensor:
+    name, dtype = operator.replace(".", "::"), inputs[0].dtype
+    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=shape, version=1)
+
+
+def _stopped(x: Tensor) -> Tensor:
+    """The exporter writes `detach` as an identity, through which a gradient would pass."""
+    return _node(DETACH, [x.detach()], x.shape) if x.requires_grad else x.detach()
+
+
+def _embedding(
+    ids: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        raise OnnxTrainError("an embedding has `max_norm`, `scale_grad_by_freq` or `sparse`")
+    rows = functional.embedding(ids, weight)
+    if padding_idx is None:
+        return rows
+    return torch.where((ids == padding_idx % len(weight))[..., None], _stopped(rows), rows)
+
+
+def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Every Dropout node that is left is then one that drops."""
+    if not training or not p:
+        return x
+    dropped = functional.dropout(x, p) if p < 1 else x * 0
+    return x.copy_(dropped) if inplace else dropped
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The exporter's own form never drops out, and fails on some masks."""
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
+    scale = query.size(-1) ** -0.5 if scale is None else scale
+    scores = (query * scale) @ key.transpose(-2, -1)
+    if is_causal:
+        attn_mask = torch.arange(query.size(-2))[:, None] >= torch.arange(key.size(-2))
+    if attn_mask is None:
+        return _dropout(scores.softmax(-1), dropout_p) @ value
+    lowest = torch.finfo(scores.dtype).min
+    if attn_mask.dtype == torch.bool:
+        seen, bias = attn_mask, torch.where(attn_mask, 0.0, lowest).to(scores.dtype)
+    else:
+        seen, bias = attn_mask != -math.inf, attn_mask.clamp(min=lowest)
+    mixed = _dropout((scores + bias).softmax(-1), dropout_p) @ value
+    # A query that may see no key gives zeros.
+    return mixed if is_causal else mixed * seen.any(-1, keepdim=True)
+
+
+def _cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The usual form becomes one node, so that the head before it can run in slices."""
+    usual = logits.dim() == 2 and target.dtype == torch.int64 and reduction != "none"
+    if not usual or any(each is not None for each in (weight, size_average, reduce)):
+        options = size_average, ignore_index, reduce, reduction, label_smoothing
+        return functional.cross_entropy(logits, target, weight, *options)
+    attributes = {"ignored": ignore_index, "smoothing": float(label_smoothing)}
+    total = _node(SUMMED_LOSS, [logits, target], (), **attributes)
+    return total if reduction == "sum" else total / (target != ignore_index).sum()
+
+
+_REPLACED: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys((Tensor.detach, torch.detach, Tensor.data.__get__), _stopped),  # type: ignore[attr-defined]
+    functional.embedding: _embedding,
+    functional.dropout: _dropout,
+    functional.scaled_dot_product_attention: _attention,
+    functional.cross_entropy: _cross_entropy,
+}
+_REFUSED = {Tensor.register_hook, Tensor.detach_, Tensor.backward, torch.autograd.grad}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}

@@ -1,0 +1,6 @@
+"""Transformers' trainers on onnxruntime. The names in `__all__` are public."""
+
+from onnxtrain.transformers.arguments import ORTSeq2SeqTrainingArguments, ORTTrainingArguments
+from onnxtrain.transformers.trainers import ORTSeq2SeqTrainer, ORTTrainer
+
+__all__ = ["ORTSeq2SeqTrainer", "ORTSeq2SeqTrainingArguments", "ORTTrainer", "ORTTrainingArguments"]
