@@ -18,7 +18,7 @@ tools: $(TOOLS)/.ready
 
 $(TOOLS)/.ready:
 	micromamba create --yes --quiet --prefix $(abspath $(TOOLS)) --override-channels --channel conda-forge \
-		'onnxruntime-cpp=*=*cpu*' nlohmann_json mesa-lavapipe
+		'onnxruntime-cpp=*=*cpu*' nlohmann_json mesa-lavapipe libvulkan-loader
 	touch $@
 
 PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -51,9 +51,9 @@ def built(tmp_path_factory, original):
     """The genai folder of a family, at a precision and with the builder's options."""
 
     @functools.cache
-    def folder(family="llama", precision="int4", *options):
+    def folder(family="llama", precision="int4", *options, provider="cpu"):
         target = tmp_path_factory.mktemp(f"{family}-{precision}")
-        return tiny_models.build(original(family), target, precision, options)
+        return tiny_models.build(original(family), target, precision, options, provider)
 
     return folder
 

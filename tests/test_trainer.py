@@ -92,9 +92,16 @@ def test_one_run_trains_evaluates_generates_and_saves(tmp_path):
         (ORTSeq2SeqTrainer, ORTSeq2SeqTrainingArguments),
         (tf.Seq2SeqTrainer, tf.Seq2SeqTrainingArguments),
     ]
-    options = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "generation_max_length": 6}
+    options = {
+        "max_steps": 4,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "generation_max_length": 6,
+    }
     ours, stock = pair = [
-        trainer_for("t5 translation", tmp_path, ours=not i, kinds=each, use_module_with_loss=True, **options)
+        trainer_for(
+            "t5 translation", tmp_path, ours=not i, kinds=each, use_module_with_loss=True, **options
+        )
         for i, each in enumerate(kinds)
     ]
     for trainer in pair:

@@ -99,7 +99,7 @@ def save_original(family, folder, **overrides):
     return folder
 
 
-def build(original, folder, precision, options=()):
+def build(original, folder, precision, options=(), provider="cpu"):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        convert.build(original, folder, precision, options)
+        convert.build(original, folder, precision, options, provider)
     return folder

@@ -18,7 +18,9 @@ def _bert(kind, **options):
 
 
 def _distilbert(kind, **options):
-    quiet = dict.fromkeys(["dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"], 0.0)
+    quiet = dict.fromkeys(
+        ["dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"], 0.0
+    )
     sizes = {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
     return kind(tf.DistilBertConfig(vocab_size=VOCABULARY, **sizes, **quiet, **options))
 
@@ -33,7 +35,9 @@ def _llama_with_peft():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     model = tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=VOCABULARY, **sizes, **heads))
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False
+    )
     return peft.get_peft_model(model, lora)
 
 

@@ -1,5 +1,6 @@
 """Progress and messages, on standard error. Results go to standard output."""
 
+import math
 import time
 from types import TracebackType
 from typing import Any, Self
@@ -80,7 +81,8 @@ class Display(Observer):
         if record:
             speed = record["tokens"] / record["seconds"]
             memory = psutil.Process().memory_info().rss / 1e9
-            status = f"loss {record['loss']:.3f}  {speed:,.0f} tokens/s  {memory:.2f} GB  {status}"
+            loss = math.nan if record["loss"] is None else record["loss"]
+            status = f"loss {loss:.3f}  {speed:,.0f} tokens/s  {memory:.2f} GB  {status}"
             due = now - self._printed >= _SECONDS_BETWEEN_LINES or self._done == self._total
             if due and not self._console.is_terminal:
                 self.notify(f"step {self._done}/{self._total}  {status}")

@@ -28,6 +28,7 @@ from onnxtrain.cli.options import (
 )
 from onnxtrain.cli.ranks import strategy_for
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.runtime.compute import Precision
 from onnxtrain.runtime.plan import parse_bytes
 from onnxtrain.tasks import gradient_check, inspection, trained
 from onnxtrain.tasks.finetune import Finetune
@@ -116,6 +117,13 @@ def finetune(
         str | None,
         Option(metavar="SIZE", help="A limit such as 500MB or 2GB. Default: what is free."),
     ] = None,
+    device: Annotated[
+        str,
+        Option(metavar="NAMES", help="cpu, cuda, webgpu... Commas give each a part of the model."),
+    ] = Settings.device,
+    precision: Annotated[
+        Precision, Option(help="Of products and saved activations. Weights stay in fp32.")
+    ] = Settings.precision,
     parallel: Annotated[
         Parallel | None, Option(help="How the ranks that torchrun starts divide the work.")
     ] = None,
@@ -157,8 +165,10 @@ def finetune(
         seed=seed,
         save_every=save_every,
         max_memory=None if max_memory is None else parse_bytes(max_memory),
+        device=device,
+        precision=precision,
     )
-    with strategy_for(parallel) as strategy, Display(silent=not strategy.leads) as display:
+    with strategy_for(parallel, device) as strategy, Display(silent=not strategy.leads) as display:
         job = Finetune(
             settings, output, display, strategy, resume=resume, overwrite=overwrite, profile=profile
         )

@@ -11,7 +11,7 @@ from onnxtrain.training.strategy import Parallel, Strategy
 _LAUNCH = "torchrun --nproc-per-node 2 -m onnxtrain finetune"
 
 
-def strategy_for(mode: Parallel | None) -> AbstractContextManager[Strategy]:
+def strategy_for(mode: Parallel | None, device: str) -> AbstractContextManager[Strategy]:
     ranks = machine.launched_ranks()
     if mode is None:
         if ranks > 1:
@@ -28,4 +28,4 @@ def strategy_for(mode: Parallel | None) -> AbstractContextManager[Strategy]:
         raise OnnxTrainError(f"--parallel needs a launcher. Start it as: {_LAUNCH} ...")
     from onnxtrain.distributed.launch import joined
 
-    return joined(mode)
+    return joined(mode, on_cuda=device.lower() == "cuda")

@@ -31,7 +31,9 @@ def stand_ins(node: ir.Node, build: Rewrite, opset: int) -> list[ir.Node]:
     builder = Builder(opset)
     results: list[ir.Value] = []
     for output, tensor in zip(node.outputs, build(Node(builder, node)), strict=False):
-        if tensor is None or not (output.uses() or output.is_graph_output()):
+        # The readers of an earlier stand-in's only output still point at what it stands in for.
+        is_read = output.uses() or output.is_graph_output() or len(node.outputs) == 1
+        if tensor is None or not is_read:
             continue
         while tensor.value.producer() not in builder.nodes or tensor.value in results:
             tensor = tensor.op("Identity")

@@ -133,14 +133,14 @@ class Footprint:
 
     def _saved(self, template: Template) -> Array:
         passed = {*template.graph.inputs, *template.graph.outputs}
-        return self._total(value for value in template.derivative.saved if value not in passed)
+        return self._total(value for value in template.saved if value not in passed)
 
     def _working(self, template: Template) -> list[_Moments]:
         """What the stage holds in each pass, beyond what it saves."""
         seeds = template.derivative.seeds
         for sizes, (value, seed) in itertools.product(self._sizes, seeds.items()):
             sizes.alike(seed, value)
-        saved = set(map(name_of, template.derivative.saved))
+        saved = set(map(name_of, template.saved))
         passes = [self._held(template.forward.graph, template.graph.inputs, saved)]
         if backward := template.backward():
             passes.append(self._held(backward.loaded.graph, seeds.values(), set()))

@@ -1,14 +1,17 @@
 """Replacing operators by their formulas, just before the runtime sees them."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError, rule_for
 from onnxtrain.autodiff.rules.attention import bounded_forward
 from onnxtrain.graph.editing import Rewrite, rewrite, stand_ins
-from onnxtrain.graph.walk import DETACH, INTERNAL, bodies, operator_of
+from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.walk import DETACH, INTERNAL, MICROSOFT, bodies, operator_of
+
+FUSED_PRODUCT = f"{MICROSOFT}.FusedMatMul"
 
 
 def lowered(nodes: Iterable[ir.Node], opset: int, also: Collection[str] = ()) -> list[ir.Node]:
@@ -24,6 +27,33 @@ def lowered(nodes: Iterable[ir.Node], opset: int, also: Collection[str] = ()) ->
         rule = rule_for(node) if node.domain == INTERNAL or node.op_type in also else None
         return rule.formula if rule else bounded_forward(node)
 
+    return _replaced(nodes, opset, formula_of)
+
+
+def unfused(nodes: Iterable[ir.Node], opset: int) -> list[ir.Node]:
+    """For a device that can multiply matrices, but not transpose them as it does."""
+    return _replaced(nodes, opset, lambda n: _plain if operator_of(n) == FUSED_PRODUCT else None)
+
+
+def _plain(node: Node) -> list[Tensor]:
+    if node.attribute("transBatchA") or node.attribute("transBatchB"):
+        raise UnsupportedError
+    a, b = (
+        _flipped(x) if node.attribute(flag) else x
+        for x, flag in zip(node.inputs, ("transA", "transB"), strict=True)
+    )
+    return [(a @ b) * node.attribute("alpha", 1.0)]
+
+
+def _flipped(x: Tensor) -> Tensor:
+    if x.rank is None:
+        raise UnsupportedError
+    return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2) if x.rank > 1 else x
+
+
+def _replaced(
+    nodes: Iterable[ir.Node], opset: int, formula_of: Callable[[ir.Node], Rewrite | None]
+) -> list[ir.Node]:
     def lower(node: ir.Node) -> list[ir.Node]:
         if formula := formula_of(node):
             with contextlib.suppress(UnsupportedError):

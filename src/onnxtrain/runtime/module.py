@@ -1,5 +1,6 @@
 """A model with trainable weights, and separate forward and backward passes."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,6 +11,7 @@ from onnxtrain.files import StrPath
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, ModelLike, name_of
 from onnxtrain.runtime.checks import Names, as_names
+from onnxtrain.runtime.compute import Compute, Precision
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.saved import Saved
 from onnxtrain.transforms.lora import LoRA
@@ -30,6 +32,9 @@ class Module:
         input_gradients: The inputs whose gradients `backward` returns. The default is none, but
             for the activations that enter a stage.
         seed: Seeds the adapters' initial values, and dropout.
+        device: `"cpu"`, `"cuda"`, `"cuda:1"`, `"webgpu"` or another provider. Several, in a list,
+            take equal parts of the model in order.
+        precision: `"fp16"` or `"bf16"` for mixed precision. Arrays and parameters stay float32.
 
     Attributes:
         parameters: The trainable arrays by name. A change shows in the next `forward`.
@@ -46,15 +51,19 @@ class Module:
         loss: Loss | ModelLike | None = None,
         input_gradients: Names | None = None,
         seed: int = 0,
+        device: Names = "cpu",
+        precision: Precision = "fp32",
     ) -> None:
+        compute = Compute.named(device if isinstance(device, str) else list(device), precision)
         patterns = None if trainable is None else as_names(trainable)
         source = storage.load(model)
         stage = record_of(source)
         entering = stage.activations if stage else []
         self._upstream = entering if input_gradients is None else as_names(input_gradients)
-        self._network = Network(source, patterns, lora, loss, self._upstream, seed)
+        self._network = Network(source, patterns, lora, loss, self._upstream, seed, None, compute)
         self._network.hold()
-        if notice := self._network.tuning.notice():
+        notices = self._network.tuning.notice(), *self._network.program(training=True).notices
+        for notice in filter(None, notices):
             warnings.warn(notice, stacklevel=2)
         self.input_names = [name_of(value) for value in self._network.inputs]
         self.output_names = list(self._network.output_names)
@@ -71,6 +80,18 @@ class Module:
     @property
     def buffers(self) -> dict[str, Array]:
         return self._network.buffers
+
+    @property
+    def loss_scale(self) -> float:
+        """What fp16 multiplies gradients by inside `backward`. An optimizer's step adjusts it."""
+        scale = self._network.compute.scale
+        return scale.value if scale else 1.0
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        if (scale := self._network.compute.scale) is None or not 0 < value < math.inf:
+            raise OnnxTrainError('A loss scale is a positive number, and needs precision="fp16".')
+        scale.value = float(value)
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], Saved]:
         """The outputs, and the saved values for one call of `backward`."""

@@ -11,6 +11,7 @@ from onnxtrain.arrays import flat_zeros
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array, ModelLike, name_of, set_contents, tensor_of
 from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.program import Keep, Program
 from onnxtrain.runtime.saved import Saved
 from onnxtrain.transforms import modes, objectives
@@ -47,7 +48,9 @@ class Network:
         input_gradients: Sequence[str] = (),
         seed: int = 0,
         rewrite: Callable[[ir.Model, Mapping[str, Array]], None] | None = None,
+        compute: Compute | None = None,
     ) -> None:
+        self.compute = compute or Compute()
         expose_weights(model)
         statistics = modes.for_inference(model.graph)
         self.tuning = Tuning(model, trainable, lora)
@@ -141,6 +144,6 @@ class Network:
             *differentiable(self._upstream, self.inputs, "input"),
         ]
         fed = [value for value in graph.inputs if value.name not in self.parameters]
-        program = Program(model, fed, [*graph.outputs, *updates.values()], wrt)
+        program = Program(model, fed, [*graph.outputs, *updates.values()], wrt, self.compute)
         program.require_gradients(wrt)
         return Mode(model, program, dropouts, updates)

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -27,7 +28,10 @@ from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import require_known_operators
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import downstream, made_by, nodes_for
-from onnxtrain.runtime.stage import Stage, Template
+from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.devices import on_host
+from onnxtrain.runtime.kernels import added
+from onnxtrain.runtime.stage import Stage, Target, Template
 from onnxtrain.transforms import stages as staging
 
 Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
@@ -67,7 +71,9 @@ class Program:
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
         wrt: Collection[ir.Value],
+        compute: Compute | None = None,
     ) -> None:
+        self._compute = compute or Compute()
         self.recomputed: Callable[[Mapping[str, Array]], Collection[Stage]] = lambda inputs: ()
         self.after_stage: Callable[[], None] = lambda: None
         self.lend: Lend = lambda names, gradients: contextlib.nullcontext()
@@ -77,6 +83,7 @@ class Program:
         self._opsets = dict(model.opset_imports)
         self._nodes = nodes_for(outputs, set(inputs), pace=model.graph)
         self._graphs = staging.cut(self._nodes, set(inputs), outputs, staging.STAGE_WEIGHTS)
+        self._graphs = self._at_least(self._compute.parts)
         self._live = varying(self._nodes, wrt)
         self.refusal: GradientError | None = None
         self.output_names = [name_of(value) for value in outputs]
@@ -100,15 +107,7 @@ class Program:
 
     def cut_into(self, count: int) -> None:
         """Have at least this many stages, by making them smaller if need be."""
-        least, graphs = staging.STAGE_WEIGHTS, self._graphs
-        while len(graphs) < count:
-            if not (least := least // 2):
-                raise OnnxTrainError(
-                    f"{self._origin} has room for {len(graphs)} stages, which is too few for "
-                    f"{count} ranks or devices. Use fewer."
-                )
-            graphs = staging.cut(self._nodes, set(self.inputs), self._outputs, least)
-        if graphs is not self._graphs:
+        if (graphs := self._at_least(count)) is not self._graphs:
             self._graphs = graphs
             self._differentiate()
             self._load()
@@ -151,7 +150,7 @@ class Program:
                     del values[name]
             values |= outputs
             self.after_stage()
-        return {name: values[name] for name in self.output_names}, tape
+        return {name: on_host(values[name]) for name in self.output_names}, tape
 
     def backward(
         self,
@@ -164,6 +163,8 @@ class Program:
         if self.refusal and not self._barred.isdisjoint(output_gradients):
             raise self.refusal
         pending = {name: dy for name, dy in output_gradients.items() if name in self._seeded}
+        scale = self._compute.scale.value if self._compute.scale else 1.0
+        pending = _times(pending, scale)
         for stage in reversed(self.stages):
             saved = tape.stages.pop()
             arrived = {name: pending.pop(name) for name in stage.output_names if name in pending}
@@ -174,22 +175,35 @@ class Program:
                     if stage in tape.recomputed:
                         saved = stage.forward(ChainMap(saved, parameters), save=True)[1]
                     shares = stage.backward(parameters, saved, arrived)
-                    _add_shares(shares, parameters, into, pending)
+                    _add_shares(shares, parameters, into, pending, 1 / scale)
                     del shares
             self.after_stage()
-        return {name: gradient for name, gradient in pending.items() if name in self._wrt}
+        return _times({n: on_host(g) for n, g in pending.items() if n in self._wrt}, 1 / scale)
+
+    def _at_least(self, count: int) -> list[staging.StageGraph]:
+        least, graphs = staging.STAGE_WEIGHTS, self._graphs
+        while len(graphs) < count:
+            if not (least := least // 2):
+                raise OnnxTrainError(
+                    f"{self._origin} has room for {len(graphs)} stages, which is too few for "
+                    f"{count} ranks or devices. Use fewer."
+                )
+            graphs = staging.cut(self._nodes, set(self.inputs), self._outputs, least)
+        return graphs
 
     def _differentiate(self) -> None:
         templates: dict[Hashable, Template] = {}
         self.stages: list[Stage] = []
         self.reached = set(self._open)
-        for graph in reversed(self._graphs):
-            self.stages.insert(0, Stage(graph, self.reached, self._live, self._opsets, templates))
+        devices = self._compute.place([staging.weight_count(graph) for graph in self._graphs])
+        for graph, device in reversed(list(zip(self._graphs, devices, strict=True))):
+            target = Target(self._opsets, device, self._compute.half)
+            self.stages.insert(0, Stage(graph, self.reached, self._live, target, templates))
             self.reached.update(self.stages[0].reached)
 
     def _load(self) -> None:
-        for stage in self.stages:
-            stage.load()
+        self.notices = self._compute.notices((each.device, each.load()) for each in self.stages)
+        """What will not run as it was asked to."""
 
     def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
         # A shared template knows only its first stage's nodes, so this walks the whole graph.
@@ -202,16 +216,28 @@ def _add_shares(
     shares: Mapping[str, Array | Rows],
     parameters: Mapping[str, Array],
     into: Mapping[str, Array],
-    pending: dict[str, Array],
+    pending: dict[str, Any],
+    factor: float,
 ) -> None:
+    """Only what goes `into` a parameter's gradient is multiplied by the factor."""
     sums = []
     for name, share in shares.items():
-        if isinstance(share, Rows):
-            if name not in into:
-                pending[name] = pending.get(name, 0) + np.zeros_like(parameters[name])
-            share.add_to(into[name] if name in into else pending[name])
+        if isinstance(share, Rows) and name in into:
+            Rows(share.indices, share.values * factor if factor != 1 else share.values).add_to(
+                into[name]
+            )
+        elif isinstance(share, Rows):
+            pending[name] = on_host(pending.get(name, 0)) + np.zeros_like(parameters[name])
+            share.add_to(pending[name])
         elif name in into:
-            sums.append((into[name], share))
+            sums.append((into[name], on_host(share)))
         else:
-            pending[name] = pending[name] + share if name in pending else share
-    in_chunks(operator.iadd, sums)
+            pending[name] = added(pending[name], share) if name in pending else share
+    in_chunks(operator.iadd if factor == 1 else lambda a, b: a.__iadd__(factor * b), sums)
+
+
+def _times(arrays: dict[str, Array], factor: float) -> dict[str, Array]:
+    if factor == 1:
+        return arrays
+    with np.errstate(over="ignore", invalid="ignore"):  # The optimizer looks for overflow.
+        return {name: np.asarray(array * factor) for name, array in arrays.items()}

@@ -3,22 +3,24 @@
 import functools
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.libraries import session_options
 from onnxtrain.graph.storage import Array
 from onnxtrain.machine import cores
+from onnxtrain.runtime.devices import CPU, Device, Resident, on_host
 from onnxtrain.runtime.profile import Profile
+from onnxtrain.runtime.weights import Weight
 
-PROVIDERS = ["CPUExecutionProvider"]
+_BFLOAT = "tensor(bfloat16)"
+_FLOATS = ("tensor(float)", "tensor(float16)", _BFLOAT)
 _ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 12}
 """Few regions, cut exactly, fragment least. A region's index takes 3% of its size at once."""
 
@@ -26,26 +28,45 @@ _ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 
 class Session:
     """Runs one of our graphs node by node as it is written, or a file as it would be deployed."""
 
-    def __init__(self, model: onnx.ModelProto | Path) -> None:
+    def __init__(self, model: onnx.ModelProto | Path, device: Device = CPU) -> None:
+        self.device, self._nodes = device, {}
+        if device != CPU and isinstance(model, onnx.ModelProto):
+            self._nodes = dict(_named_nodes(model.graph))
         self._source = str(model) if isinstance(model, Path) else model.SerializeToString()
-        self._session = self._load()
-        self.input_names = [value.name for value in self._session.get_inputs()]
-        self.output_names = [value.name for value in self._session.get_outputs()]
+        self._session = session = self._load()
+        inputs, outputs = session.get_inputs(), session.get_outputs()
+        self.input_names = [value.name for value in inputs]
+        self.output_names = [value.name for value in outputs]
+        self._opaque = {value.name for value in outputs if value.type == _BFLOAT}
+        self._read_there: set[str] = set()
+        self._made_there: set[str] = set()
+        if device.memory:
+            self._read_there = _off_host(inputs, session.get_input_memory_infos())
+            self._made_there = _off_host(outputs, session.get_output_memory_infos())
+            self._made_there &= {value.name for value in outputs if value.type in _FLOATS}
 
     def run(
         self,
         feeds: Mapping[str, Any],
         names: Sequence[str] | None = None,
         *,
+        stay: Container[str] = (),
         counted_as: tuple[str, str] = ("model", "forward"),
     ) -> dict[str, Array]:
-        """`feeds` may hold more than the graph reads. A profile counts the time for a stage."""
+        """`feeds` may hold more than the graph reads. A profile counts the time for a stage.
+
+        Outputs that may `stay` on the device come as a `Resident` if they were made there.
+        """
         names = self.output_names if names is None else names
         profile = Profile.active
         session = profile.twin(self, self._load) if profile else self._session
         began = time.perf_counter_ns()
         try:
-            results = session.run(names, {name: feeds[name] for name in self.input_names})
+            given = {name: self._placed(name, feeds[name]) for name in self.input_names}
+            if any(name in self._opaque or name in self._made_there for name in names):
+                results = self._run_bound(session, given, names, stay)
+            else:
+                results = session.run(names, given)
         except Exception as error:
             raise OnnxTrainError(
                 f"onnxruntime could not run the model: {runtime_message(error)}\n"
@@ -55,40 +76,72 @@ class Session:
             profile.add(*counted_as, time.perf_counter_ns() - began)
         return dict(zip(names, results, strict=True))
 
+    def left_to_cpu(self) -> dict[str, str]:
+        """The operators of the nodes that the device did not take, by their first outputs."""
+        parts = self._session.get_provider_graph_assignment_info() if self._nodes else []
+        return {
+            self._nodes[node.name]: node.op_type
+            for part in parts
+            if part.ep_name == CPU.provider
+            for node in part.get_nodes()
+            if node.name in self._nodes
+        }
+
+    def _placed(self, name: str, value: Any) -> Any:
+        if isinstance(value, Weight):
+            return value.on(self.device).value if name in self._read_there else value.host
+        if isinstance(value, Resident):
+            return value.value if value.device == self.device else on_host(value)
+        return value
+
+    def _run_bound(
+        self, session: Any, given: Mapping[str, Any], names: Sequence[str], stay: Container[str]
+    ) -> list[Any]:
+        binding, device = session.io_binding(), self.device
+        for name, value in given.items():
+            if isinstance(value, onnxruntime.OrtValue):
+                binding.bind_ortvalue_input(name, value)
+            else:
+                binding.bind_cpu_input(name, np.asarray(value, order="C"))
+        there = {name for name in names if name in self._made_there and name in stay}
+        for name in names:
+            binding.bind_output(name, *((device.memory, device.index) if name in there else ()))
+        session.run_with_iobinding(binding)
+        return [
+            Resident(value, device) if name in there or name in self._opaque else value.numpy()
+            for name, value in zip(names, binding.get_outputs(), strict=True)
+        ]
+
     def _load(self, profile_prefix: Path | None = None) -> onnxruntime.InferenceSession:
         options = session_options() if isinstance(self._source, str) else _options()
         options.intra_op_num_threads = cores()
+        if self._nodes:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
         try:
-            return onnxruntime.InferenceSession(
-                self._source, options, PROVIDERS, enable_fallback=False
-            )
+            return self.device.open(self._source, options)
+        except OnnxTrainError:
+            raise
         except Exception as error:  # The runtime's errors share no narrower base.
             raise OnnxTrainError(
                 f"onnxruntime cannot load the model: {runtime_message(error)}\n"
-                "Check that it runs for inference on the CPU."
+                f"Check that it runs for inference on {self.device}."
             ) from error
 
 
-def feedable(tensor: ir.TensorProtocol) -> Any:
-    """A stored tensor in a form that a session reads without a copy."""
-    if tensor.dtype.numpy().isbuiltin == 1:
-        return tensor.numpy()
-    if tensor.dtype.bitwidth >= 8:
-        array = tensor.numpy().view(f"u{tensor.dtype.bitwidth // 8}")
-    else:
-        packed = (
-            tensor.numpy_packed()
-            if isinstance(tensor, ir.PackedTensor)
-            else np.frombuffer(tensor.tobytes(), np.uint8)
-        )
-        # The runtime takes the address and the shape from this view, and reads only the packed
-        # bytes. NumPy itself must never read it.
-        shape = tensor.shape.numpy()
-        strides = np.cumprod([1, *shape[:0:-1]])[::-1].tolist()
-        array = np.lib.stride_tricks.as_strided(packed, shape, strides, writeable=False)
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
+def _named_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
+    """Each node's name and its first output. A node that has no name is given one."""
+    for node in graph.node:
+        node.name = node.name or node.output[0]
+        yield node.name, node.output[0]
+        for attribute in node.attribute:
+            yield from _named_nodes(attribute.g) if attribute.HasField("g") else ()
+
+
+def _off_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:
+    pairs = zip(values, memories, strict=True)
+    return {value.name for value, memory in pairs if memory and memory.name != "Cpu"}
 
 
 def runtime_message(error: Exception) -> str:

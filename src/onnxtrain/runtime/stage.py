@@ -1,6 +1,7 @@
 """One stage's two passes. Stages that differ only in their weights share their sessions."""
 
 import functools
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,28 @@ import onnx_ir as ir
 
 from onnxtrain.arrays import Rows
 from onnxtrain.autodiff.derivative import Derivative, Pass
+from onnxtrain.autodiff.driver import is_float
 from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.expression import new_name
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import free_values, is_random, made_by, reads
-from onnxtrain.runtime.lowering import lowered
-from onnxtrain.runtime.session import Session, feedable
+from onnxtrain.graph.walk import bodies, free_values, is_random, made_by, reads
+from onnxtrain.runtime.devices import Device, on_host
+from onnxtrain.runtime.kernels import products_on
+from onnxtrain.runtime.lowering import FUSED_PRODUCT, lowered, unfused
+from onnxtrain.runtime.session import Session
+from onnxtrain.runtime.weights import Weight
+from onnxtrain.transforms import half
 from onnxtrain.transforms.stages import StageGraph
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a stage's sessions are built for."""
+
+    opsets: Mapping[str, int]
+    device: Device
+    half: ir.DataType | None
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,13 @@ class Loaded:
 
     session: Session
     graph: Pass
+
+    def left_to_cpu(self) -> Counter[str]:
+        """Sizes and indices are the CPU's work on any device, and do not count."""
+        left = self.session.left_to_cpu()
+        inner = [n for node in self.graph.nodes for b in bodies(node) for n in b.all_nodes()]
+        made = made_by([*self.graph.nodes, *inner])
+        return Counter(left[name_of(v)] for v in made if v.name in left and is_float(v))
 
 
 @dataclass(frozen=True)
@@ -44,17 +66,25 @@ class Template:
         graph: StageGraph,
         seeded: Sequence[ir.Value],
         wrt: Sequence[ir.Value],
-        opsets: Mapping[str, int],
+        target: Target,
     ) -> None:
-        self.graph, self._opsets = graph, opsets
+        self.graph, self._target = graph, target
         self.fed = _fed(graph)
-        self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, opsets[""])
+        self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, target.opsets[""])
         self._backward: dict[frozenset[ir.Value], Backward | None] = {}
+
+    @functools.cached_property
+    def saved(self) -> list[ir.Value]:
+        """What the backward pass is handed, in the precision in which it is kept."""
+        return [self._stored.get(value, value) for value in self.derivative.saved]
 
     @functools.cached_property
     def forward(self) -> Loaded:
         """Returns the stage's outputs, then the saved values that are not its inputs."""
-        return self._load(self.derivative.forward(self.graph.outputs), self.fed)
+        graph = self.derivative.forward(self.graph.outputs)
+        nodes, inputs, outputs = self._lower(graph, self.fed)
+        outputs = [self._stored.get(value, value) for value in outputs]
+        return self._load(half.storing(nodes, self._stored), inputs, outputs)
 
     def backward(self, seeded: Collection[ir.Value] | None = None) -> Backward | None:
         """The pass from these outputs, or from all. None if their gradients reach nothing."""
@@ -66,14 +96,26 @@ class Template:
             parts = [each or [g] for each, g in zip(rows, gradients.values(), strict=True)]
             graph = self.derivative.backward([value for part in parts for value in part])
             given = {*self.fed, *self.derivative.saved, *self.derivative.seeds.values()}
-            self._backward[key] = (
-                Backward(list(gradients), list(map(bool, rows)), self._load(graph, given))
-                if gradients
-                else None
-            )
+            self._backward[key] = None
+            if gradients:
+                nodes, inputs, outputs = self._lower(graph, given)
+                inputs = [self._stored.get(value, value) for value in inputs]
+                loaded = self._load(half.restoring(nodes, self._stored), inputs, outputs)
+                self._backward[key] = Backward(list(gradients), list(map(bool, rows)), loaded)
         return self._backward[key]
 
-    def _load(self, graph: Pass, given: Collection[ir.Value]) -> Loaded:
+    @functools.cached_property
+    def _stored(self) -> dict[ir.Value, ir.Value]:
+        if (dtype := self._target.half) is None:
+            return {}
+        derivative = self.derivative
+        backward = derivative.backward(list(derivative.gradients(derivative.seeds).values()))
+        chosen = half.worth_narrowing(self.graph.nodes, backward.nodes, derivative.saved)
+        return {v: half.narrow_like(v, dtype) for v in chosen if v not in self.graph.outputs}
+
+    def _lower(
+        self, graph: Pass, given: Collection[ir.Value]
+    ) -> tuple[list[ir.Node], list[ir.Value], list[ir.Value]]:
         nodes = list(graph.nodes)
         # An output must be a node's, and each must be an array of its own.
         outputs: list[ir.Value] = []
@@ -88,8 +130,19 @@ class Template:
         inputs = [value for value in free_values(nodes) if value in given]
         # MatMulNBits is fast only on a private, prepacked copy of its weight. Its formula reads the
         # mapped file instead.
-        nodes = lowered(nodes, self._opsets[""], also=["MatMulNBits"])
-        return Loaded(Session(to_proto(nodes, inputs, outputs, self._opsets)), Pass(nodes, outputs))
+        opset, device = self._target.opsets[""], self._target.device
+        fused = FUSED_PRODUCT in products_on(device, ir.DataType.FLOAT)
+        nodes = lowered(nodes, opset, ["MatMulNBits"])
+        return nodes if fused else unfused(nodes, opset), inputs, outputs
+
+    def _load(
+        self, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
+    ) -> Loaded:
+        target = self._target
+        if target.half and (able := products_on(target.device, target.half)):
+            nodes = half.with_half_products(nodes, outputs, target.half, able)
+        session = Session(to_proto(nodes, inputs, outputs, target.opsets), target.device)
+        return Loaded(session, Pass(nodes, outputs))
 
 
 class Stage:
@@ -100,15 +153,15 @@ class Stage:
         graph: StageGraph,
         seeded: Collection[ir.Value],
         live: Collection[ir.Value],
-        opsets: Mapping[str, int],
+        target: Target,
         templates: dict[Hashable, Template],
     ) -> None:
         fed = _fed(graph)
         seeds = [value for value in graph.outputs if value in seeded]
         wrt = [value for value in fed if value in live]
-        key = _signature(graph, seeds, wrt)
+        key = target.device, _signature(graph, seeds, wrt)
         if key not in templates:
-            templates[key] = Template(graph, seeds, wrt, opsets)
+            templates[key] = Template(graph, seeds, wrt, target)
         self.template = template = templates[key]
         theirs, ours = [*template.fed, *template.graph.outputs], [*fed, *graph.outputs]
         self._own = dict(zip(theirs, ours, strict=True))
@@ -118,7 +171,7 @@ class Stage:
             if our.const_value is None
         }
         self._weights = {
-            name_of(their): feedable(our.const_value)
+            name_of(their): Weight.of(our.const_value)
             for their, our in zip(template.fed, fed, strict=True)
             if our.const_value is not None
         }
@@ -127,25 +180,31 @@ class Stage:
         self.parameter_names = [n for n in self._variables.values() if n not in self.input_names]
         self.reached = [self._own[value] for value in template.derivative.reached]
         self.blocked = bool(template.derivative.blockers)
-        self.graph = graph
+        self.graph, self.device = graph, target.device
         self.repeatable = not any(map(is_random, graph.nodes))
         """Whether a second forward pass gives what the first did."""
         self._label = self.output_names[-1]
 
-    def load(self) -> None:
-        """Create the sessions now, so that a fault shows before any training."""
-        _ = self.template.forward, self.template.backward()
+    def load(self) -> Counter[str]:
+        """Create the sessions now, so that a fault shows early. Returns what the CPU must run."""
+        backward = self.template.backward()
+        left = self.template.forward.left_to_cpu()
+        return left + backward.loaded.left_to_cpu() if backward else left
 
     def forward(
         self, values: Mapping[str, Array], *, save: bool
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The outputs, and what `backward` needs. `values` has the inputs and the parameters."""
+        """The outputs, and what `backward` needs. `values` has the inputs and the parameters.
+
+        What either pass returns may lie on the device: see `on_host`.
+        """
         session, feeds = self.template.forward.session, self._feeds(values)
         names = session.output_names[: len(self.output_names)]
-        results = session.run(feeds, None if save else names, counted_as=(self._label, "forward"))
+        wanted = session.output_names if save else names
+        results = session.run(feeds, wanted, stay=wanted, counted_as=(self._label, "forward"))
         outputs = {our: results[their] for our, their in zip(self.output_names, names, strict=True)}
         results |= feeds
-        kept = map(name_of, self.template.derivative.saved if save else [])
+        kept = map(name_of, self.template.saved if save else [])
         return outputs, {name: results[name] for name in kept}
 
     def backward(
@@ -162,11 +221,14 @@ class Stage:
             return {}
         feeds = self._feeds(parameters) | dict(saved)
         feeds |= {name_of(seeds[value]): dy for value, dy in dys.items()}
-        found = backward.loaded.session.run(feeds, counted_as=(self._label, "backward"))
+        session = backward.loaded.session
+        found = session.run(feeds, stay=session.output_names, counted_as=(self._label, "backward"))
         results = iter(found.values())
         return {
-            name_of(self._own[v]): Rows(next(results), next(results)) if sparse else next(results)
-            for v, sparse in zip(backward.reached, backward.sparse, strict=True)
+            name_of(self._own[value]): (
+                Rows(on_host(next(results)), on_host(next(results))) if sparse else next(results)
+            )
+            for value, sparse in zip(backward.reached, backward.sparse, strict=True)
         }
 
     def _feeds(self, values: Mapping[str, Array]) -> dict[str, Any]:

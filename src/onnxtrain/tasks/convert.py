@@ -55,7 +55,7 @@ def is_conversion(graph: Path) -> bool:
 
 
 def build(
-    original: Path, target: Path, precision: str = "int4", options: Sequence[str] = ()
+    original: Path, target: Path, precision: str = "int4", options: Sequence[str] = (), provider: str = "cpu"
 ) -> None:
     """Run the builder in this process."""
     import onnxruntime_genai
@@ -67,7 +67,7 @@ def build(
     import builder
 
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (None, str(original), str(target), precision, "cpu", f"{scratch}/cache")
+        arguments = (None, str(original), str(target), precision, provider, f"{scratch}/cache")
         extra = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
         config = extra["hf_details"]["hf_config"]
         rotary = getattr(config, "rope_parameters", None) or {}

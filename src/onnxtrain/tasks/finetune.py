@@ -75,6 +75,8 @@ class Finetune:
         if strategy.size > 1:
             self._require_same_job_as_leader()
         strategy.adopt(self._task)
+        for notice in self._task.program(training=True).notices:
+            observer.notify(notice)
         self._memory = self._plan_memory()
 
     def plan(self) -> dict[str, Any]:
@@ -126,7 +128,7 @@ class Finetune:
         if not done:
             self._validate(0)
         save = functools.partial(state.save, self._folder)
-        loop = Loop(strategy, optimizer, self._schedule, self._batch, save, every)
+        loop = Loop(strategy, optimizer, self._batch, save, every)
         if self._profiler:
             around = self._profiler.around_steps(self._steps - done)
             loop = dataclasses.replace(loop, around_step=around)
@@ -218,6 +220,10 @@ class Finetune:
 
     def _report(self, record: dict[str, Any]) -> None:
         self._log(record)
+        if record.get("skipped"):
+            self._observer.notify(
+                f"Step {record['step']} overflowed fp16, and was skipped. The loss scale is halved."
+            )
         self._observer.advance(1, record)
 
     def _log(self, record: dict[str, Any]) -> None:

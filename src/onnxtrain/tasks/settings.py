@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.runtime.compute import Precision
 from onnxtrain.training.schedules import Kind, Schedule
 from onnxtrain.transforms.lora import LoRA
 
@@ -13,7 +14,10 @@ TaskName = Literal["causal-lm", "classify"]
 
 _DEFAULT_EPOCHS = 3
 _WARMUP_SHARE = 0.05
-_MAY_CHANGE = {"model", "subfolder", "data", "valid", "steps", "epochs", "save_every", "max_memory"}
+_MAY_CHANGE = {
+    *("model", "subfolder", "data", "valid", "steps", "epochs"),
+    *("save_every", "max_memory", "device"),
+}
 """On resuming. Files may move, since it is their contents that are compared."""
 
 
@@ -45,6 +49,8 @@ class Settings:
     seed: int = 0
     save_every: int = 100
     max_memory: int | None = None
+    device: str = "cpu"
+    precision: Precision = "fp32"
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:

@@ -68,7 +68,7 @@ def _is_derivative(function: Any, samples: Sequence[Any]) -> bool:
         arguments = [each.drawn() if isinstance(each, _Sample) else each for each in samples]
         leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
         results = call([a.clone() if isinstance(a, torch.Tensor) else a for a in arguments])
-        total = sum(leaf.sum() * 0 for leaf in leaves)
+        total = sum((leaf.sum() * 0 for leaf in leaves), torch.zeros(()))
         for result in results if isinstance(results, tuple) else [results]:
             if isinstance(result, torch.Tensor) and result.is_floating_point():
                 total = total + (result * torch.randn_like(result)).sum()

@@ -1,15 +1,13 @@
 """Running calls of a module on the runtime, and falling back to PyTorch aloud."""
 
 import contextlib
-import functools
 import gc
 import os
 import sys
 import time
 import traceback
 import warnings
-from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,17 +18,20 @@ from torch.nn import Module, ModuleList
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.compute import Compute, Precision
+from onnxtrain.runtime.devices import device_named
 from onnxtrain.torch import borrowing, trees
 from onnxtrain.torch.debugging import DebugOptions, LogLevel, save_export
 from onnxtrain.torch.export import Call, Export, export, path_of
 from onnxtrain.torch.function import Pass, array_of
-from onnxtrain.torch.steps import Step, Steps
+from onnxtrain.torch.steps import Steps
 from onnxtrain.torch.twin import HALF, settings_of, twin_of, widened
 from onnxtrain.transforms.modes import SEEDS
 
 Ran = Literal["onnxruntime", "pytorch"]
 POLICY = "ORTMODULE_FALLBACK_POLICY"
 _KEPT_EXPORTS = 8
+_PRECISIONS: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 @dataclass(eq=False)
@@ -51,13 +52,15 @@ class Engine:
         options: DebugOptions,
         *,
         recompute: bool = False,
+        device: str | Sequence[str] | None = None,
         call: Call = lambda module, /, *arguments, **keywords: module(*arguments, **keywords),
     ) -> None:
         self._module, self._options, self._call = module, options, call
+        self._devices = None if device is None else Compute.named(device, "fp32").devices
         level = os.environ.get("ORTMODULE_MEMORY_OPT_LEVEL", "0")
         self._recompute = recompute or level not in ("", "0")
         self._variants: list[_Variant] = []
-        self._causes: set[str] = set()
+        self._warned: set[str] = set()
         self.ran: Ran | None = None
         self.exports = 0
 
@@ -78,7 +81,9 @@ class Engine:
                 return module.generate(*arguments, **keywords)  # type: ignore[operator]
 
         # Generation fills a cache in place, which no graph can do.
-        methods = {"forward": forward} | ({"generate": generate} if hasattr(module, "generate") else {})
+        methods = {"forward": forward} | (
+            {"generate": generate} if hasattr(module, "generate") else {}
+        )
         own = {name: vars(module).get(name) for name in methods}
         own = vars(forward)["own"] = getattr(own["forward"], "own", own)  # Past another engine.
         with borrowing.replaced(module, **methods):
@@ -121,7 +126,9 @@ class Engine:
         self.exports += 1
         save_export(self._options, variant.export.model, self.exports)
         if self._options.log_level <= LogLevel.INFO:
-            print(f"Export {self.exports} took {time.perf_counter() - began:.1f} s.", file=sys.stderr)
+            print(
+                f"Export {self.exports} took {time.perf_counter() - began:.1f} s.", file=sys.stderr
+            )
         if self.exports == _KEPT_EXPORTS + 1:
             warnings.warn(
                 f"The module has been exported {self.exports} times. A Python value among its "
@@ -133,19 +140,33 @@ class Engine:
 
     def _steps(self, variant: _Variant, exported: Export, tensors: list[Tensor]) -> Steps:
         named = dict(self._module.named_parameters(remove_duplicate=False))
-        given = {name: named[path_of(name)] for name in exported.parameters}
+        given: dict[str, Tensor] = {name: named[path_of(name)] for name in exported.parameters}
         given |= zip(exported.arguments, tensors, strict=True)
         wanted = frozenset(name for name, tensor in given.items() if tensor.requires_grad)
         # A small model would be one stage, and so be gathered or recomputed all at once.
         by_layer = self._recomputes() or borrowing.is_sharded(self._module)
         lists = [len(each) for each in self._module.modules() if isinstance(each, ModuleList)]
         least = max(lists, default=1) + 2 if by_layer else 1
-        if (key := (wanted, least)) not in variant.steps:
-            variant.steps[key] = Steps(exported, wanted, least)
+        compute = self._compute([*named.values(), *tensors])
+        if (key := (wanted, least, compute)) not in variant.steps:
+            variant.steps[key] = Steps(exported, wanted, least, compute)
+            for notice in variant.steps[key].notices:
+                self._warn_once(notice)
         return variant.steps[key]
 
+    def _compute(self, tensors: list[Tensor]) -> Compute:
+        """By default, where the module lies. Scaling the loss is left to PyTorch's `GradScaler`."""
+        like = next((each for each in tensors if each.is_floating_point()), torch.empty(()))
+        place = like.device
+        devices = self._devices or (device_named(str(place)),)
+        casts = torch.is_autocast_enabled(place.type)
+        dtype = torch.get_autocast_dtype(place.type) if casts else like.dtype
+        return Compute(devices, _PRECISIONS.get(dtype, "fp32"))
+
     def _recomputes(self) -> bool:
-        asked = (vars(each).get("gradient_checkpointing") is True for each in self._module.modules())
+        asked = (
+            vars(each).get("gradient_checkpointing") is True for each in self._module.modules()
+        )
         return self._recompute or any(asked)
 
     def _execute(self, exported: Export, steps: Steps, tensors: list[Tensor]) -> list[Tensor]:
@@ -161,7 +182,9 @@ class Engine:
             array = array_of(module.get_buffer(path_of(name)))
             plain[name] = array.copy() if path_of(name) in exported.updates else array
         if steps.dropouts:
-            plain[SEEDS] = torch.randint(-(2**31), 2**31, [steps.dropouts], dtype=torch.int32).numpy()
+            plain[SEEDS] = torch.randint(
+                -(2**31), 2**31, [steps.dropouts], dtype=torch.int32
+            ).numpy()
         results, recomputes = {*exported.results, *exported.updates.values()}, self._recomputes()
         last_reader = {name: step for step in steps.steps for name in step.input_names}
         for step in steps.steps:
@@ -196,11 +219,15 @@ class Engine:
         cause = f"{type(self._module).__name__} cannot run on onnxruntime: {_cause_of(error)}"
         if _is_strict():
             raise OnnxTrainError(f"{cause}\nUnset {POLICY} to run it on PyTorch.") from error
-        if cause not in self._causes:
-            self._causes.add(cause)
-            warnings.warn(f"{cause}\nPyTorch runs it instead.", stacklevel=2)
-            if self._options.log_level < LogLevel.INFO:
-                traceback.print_exception(error)
+        is_new = self._warn_once(f"{cause}\nPyTorch runs it instead.")
+        if is_new and self._options.log_level < LogLevel.INFO:
+            traceback.print_exception(error)
+
+    def _warn_once(self, message: str) -> bool:
+        if is_new := message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
+        return is_new
 
 
 def _as_the_modules(result: Tensor, parameter: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class _Flat(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, call: Call, skeleton: trees.Skeleton) -> None:
         super().__init__()
-        self.module, found = module, []
+        self.module, found = module, list[trees.Skeleton]()
         self.skeleton = lambda: found[-1]
 
         # A closure, because the exporter puts attributes back as they were.

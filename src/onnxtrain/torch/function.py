@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from onnxtrain.arrays import Rows
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.devices import on_host
 from onnxtrain.torch.steps import Step
 from onnxtrain.torch.twin import widened
 
@@ -33,7 +34,8 @@ class Pass:
         self.names, self.plain = list(tensors), dict[str, Array]()
         if self.differentiable:
             return tuple(_Function.apply(self, *tensors.values()))
-        self.plain = self.step.forward(self.constants | _arrays(tensors), save=False)[0]
+        outputs, _ = self.step.forward(self.constants | _arrays(tensors), save=False)
+        self.plain = {name: on_host(value) for name, value in outputs.items()}
         return ()
 
 
@@ -42,6 +44,7 @@ class _Function(torch.autograd.Function):
     def forward(context: Any, run: Pass, *tensors: Tensor) -> tuple[Tensor, ...]:
         step, given = run.step, _arrays(dict(zip(run.names, tensors, strict=True)))
         outputs, saved = step.forward(run.constants | given, save=not run.recomputes)
+        outputs = {name: on_host(value) for name, value in outputs.items()}
         # No view of a tensor is kept, since a sharded one moves between the two passes.
         places = {id(array): name for name, array in given.items()}
         context.borrowed = {key: places[id(a)] for key, a in saved.items() if id(a) in places}
@@ -51,7 +54,9 @@ class _Function(torch.autograd.Function):
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)  # An unused output then costs nothing.
         kept = set(map(id, saved.values()))
-        run.plain = {n: a.copy() if n in run.results and id(a) in kept else a for n, a in outputs.items()}
+        run.plain = {
+            n: a.copy() if n in run.results and id(a) in kept else a for n, a in outputs.items()
+        }
         return tuple(torch.from_numpy(run.plain.pop(name)) for name in run.differentiable)
 
     @staticmethod
@@ -65,11 +70,13 @@ class _Function(torch.autograd.Function):
             if context.constants is not None:
                 saved = step.forward(context.constants | given, save=True)[1]
             found = step.backward(given, saved, _arrays(arrived))
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             context.saved = context.constants = None  # The loss keeps this context alive.
         return None, *(
             _gradient(found.pop(name), tensor) if needed and name in found else None
-            for (name, tensor), needed in zip(tensors.items(), context.needs_input_grad[1:], strict=True)
+            for (name, tensor), needed in zip(
+                tensors.items(), context.needs_input_grad[1:], strict=True
+            )
         )
 
 
@@ -86,4 +93,4 @@ def _gradient(share: Array | Rows, like: Tensor) -> Tensor:
     if isinstance(share, Rows):
         rows, share = share, np.zeros(like.shape, share.values.dtype)
         rows.add_to(share)
-    return torch.from_numpy(share).to(like.device, like.dtype)
+    return torch.from_numpy(on_host(share)).to(like.device, like.dtype)

@@ -1,6 +1,6 @@
 """A wrapper that runs a PyTorch module's passes on onnxruntime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -17,6 +17,7 @@ class ORTModule(torch.nn.Module):
 
     Args:
         recompute: Keep only each layer's inputs, and run it again in the backward pass.
+        device: As for `onnxtrain.Module`. The default is where the parameters lie.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class ORTModule(torch.nn.Module):
         debug_options: DebugOptions | None = None,
         *,
         recompute: bool = False,
+        device: str | Sequence[str] | None = None,
     ) -> None:
         if not isinstance(module, torch.nn.Module) or isinstance(module, ORTModule):
             raise OnnxTrainError(f"ORTModule wraps a plain torch.nn.Module, not {type(module)}.")
@@ -32,7 +34,9 @@ class ORTModule(torch.nn.Module):
         # Sharing these, rather than having the module as a child, keeps its parameters' names.
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(self).update({name: vars(module)[name] for name in shared}, _wrapped=module)
-        vars(self)["_engine"] = Engine(module, debug_options or DebugOptions(), recompute=recompute)
+        vars(self)["_engine"] = Engine(
+            module, debug_options or DebugOptions(), recompute=recompute, device=device
+        )
         del vars(self)["training"]
 
     @property

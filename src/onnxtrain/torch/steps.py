@@ -15,6 +15,7 @@ from onnxtrain.graph.dims import Dim, dims_of, fresh_symbol
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import downstream, free_values, nodes_for, operator_of, per_call
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.program import Program
 from onnxtrain.tasks.language import heads, training_graph
 from onnxtrain.torch.export import Export
@@ -50,16 +51,22 @@ class Step(Protocol):
 class Steps:
     """`wanted` names the inputs that need a gradient. There are `least` stages, if possible."""
 
-    def __init__(self, exported: Export, wanted: Collection[str], least: int) -> None:
+    def __init__(
+        self, exported: Export, wanted: Collection[str], least: int, compute: Compute
+    ) -> None:
         model = prepare(exported.model, shapes=_vouched_shapes(exported))
         model.meta["origin"] = "The module"
-        graph, self._least = model.graph, least
+        graph, self._least, self._compute = model.graph, least, compute
+        self.notices: list[str] = []
         modes.free_dropout(graph)
         self.dropouts, _ = modes.for_training(model, set())
         self.steps: list[Step] = []
         self.differentiable: set[str] = set()
         inputs = [value for value in graph.inputs if value.name not in exported.parameters]
-        wrt, outputs = [value for value in graph.inputs if value.name in wanted], list(graph.outputs)
+        wrt, outputs = (
+            [value for value in graph.inputs if value.name in wanted],
+            list(graph.outputs),
+        )
         losses = [node for node in graph if operator_of(node) == SUMMED_LOSS]
         head = next(filter(None, (_head_of(model, node, inputs, outputs) for node in losses)), None)
         for node in losses:
@@ -67,7 +74,7 @@ class Steps:
             if head is None or node is not head[0]:
                 editing.rewrite(node, _summed_loss, editing.opset_of(model))
         if head is None:
-            self._add(Program(model, inputs, list(graph.outputs), wrt))
+            self._add(Program(model, inputs, list(graph.outputs), wrt, compute))
         else:
             self._add_around_head(model, *head, inputs, wrt)
 
@@ -87,9 +94,9 @@ class Steps:
         passed = [v for v in free_values(nodes_for(last, {total, *early})) if v in early]
         first = [value for value in model.graph.outputs if value not in late]
         made = [v for v in dict.fromkeys([cut.hidden, labels, *passed, *first]) if v not in inputs]
-        self._add(Program(model, inputs, made, wrt))
+        self._add(Program(model, inputs, made, wrt, self._compute))
         live = [*wrt, *(v for v in made if v.name in self.differentiable)]
-        self.steps.append(head := _HeadLoss(cut, loss, live))
+        self.steps.append(head := _HeadLoss(cut, loss, live, self._compute))
         if head.is_differentiable:
             live.append(total)
             self.differentiable.add(name_of(total))
@@ -102,6 +109,7 @@ class Steps:
         with contextlib.suppress(OnnxTrainError):
             program.cut_into(self._least)
         self.steps += program.stages
+        self.notices += program.notices
         self.differentiable.update(map(name_of, program.reached))
 
 
@@ -111,7 +119,11 @@ class _HeadLoss:
     repeatable = False
 
     def __init__(
-        self, cut: training_graph.TrainingGraph, loss: ir.Node, live: Collection[ir.Value]
+        self,
+        cut: training_graph.TrainingGraph,
+        loss: ir.Node,
+        live: Collection[ir.Value],
+        compute: Compute,
     ) -> None:
         read = [v for v in free_values(nodes_for([cut.logits], {cut.hidden})) if not v.const_value]
         weights = [value for value in read if value is not cut.hidden]
@@ -125,7 +137,7 @@ class _HeadLoss:
         self._parameters = {name_of(value): _blank(value) for value in weights}
         self._gradients: dict[str, Array] = {}
         wrt = [value for value in read if value in live]
-        self._head = heads.SlicedHead(cut, wrt, self._parameters, self._gradients)
+        self._head = heads.SlicedHead(cut, wrt, self._parameters, self._gradients, compute)
         self.is_differentiable = bool(wrt)
 
     def forward(
@@ -141,7 +153,11 @@ class _HeadLoss:
         self._parameters.update({name: values[name] for name in self.parameter_names})
         self._gradients.update(flat_zeros({name: values[name] for name in self._trained if save}))
         try:
-            targets, total, slopes = heads.Targets(tokens, labels[tokens], self._smoothing), 0.0, None
+            targets, total, slopes = (
+                heads.Targets(tokens, labels[tokens], self._smoothing),
+                0.0,
+                None,
+            )
             if len(tokens):
                 total, slopes = self._head.loss(rows, targets, 1.0 if save else None, _ANY_TOKENS)
             saved = dict(self._gradients)
@@ -180,7 +196,9 @@ def _head_of(
     if hidden is not None:
         return loss, training_graph.with_losses(model, inputs, hidden, logits, None)
     if dims[2] >= _MANY_CLASSES:
-        warnings.warn("The head is not a plain linear one, so all its logits are held.", stacklevel=2)
+        warnings.warn(
+            "The head is not a plain linear one, so all its logits are held.", stacklevel=2
+        )
     return None
 
 
@@ -206,7 +224,9 @@ def _vouched_shapes(exported: Export) -> dict[str, list[Dim]]:
     symbols: dict[Any, str] = {}
     return {
         name_of(value): [
-            dim if isinstance(dim, int) else symbols.setdefault(dim.value or object(), fresh_symbol())
+            dim
+            if isinstance(dim, int)
+            else symbols.setdefault(dim.value or object(), fresh_symbol())
             for dim in value.shape
         ]
         for value in exported.model.graph.inputs

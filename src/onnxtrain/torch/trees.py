@@ -57,7 +57,7 @@ def flatten(tree: Any) -> tuple[list[torch.Tensor], Skeleton]:
                 tensors.append(part)
             return slots[id(part)]
         if isinstance(part, _NUMBERS):
-            tensors.append(torch.full((), part))  # type: ignore[arg-type]
+            tensors.append(torch.full((), part))  # type: ignore[call-overload]
             return _Slot(len(tensors) - 1, is_number=True)
         if depth > _DEEPEST or isinstance(part, np.ndarray):
             raise OnnxTrainError(f"a {type(part).__name__} cannot be an argument or a result")

@@ -1,5 +1,6 @@
 """A loop over batches of arrays."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def fit(
         raise OnnxTrainError("`fit` needs a module with a `loss`, such as CrossEntropy().")
     if epochs > 1 and isinstance(batches, Iterator):
         raise OnnxTrainError("An iterator runs out after one epoch. Pass a list, or epochs=1.")
-    losses = []
+    losses, skipped = [], 0
     for _ in range(epochs):
         for batch in batches:
             module.zero_grad()
@@ -33,9 +34,11 @@ def fit(
             module.backward(saved)
             if max_grad_norm is not None:
                 clip_grad_norm(module, max_grad_norm)
-            optimizer.step()
+            skipped += not optimizer.step()
             losses.append(float(outputs[LOSS].sum()))
     module.zero_grad()
+    if skipped:
+        warnings.warn(f"fp16 overflowed in {skipped} steps, which were skipped.", stacklevel=2)
     return losses
 
 

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -10,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxtrain.arrays import clear
-from onnxtrain.training.optimizers import AdamW, limit_norm
-from onnxtrain.training.schedules import Schedule
+from onnxtrain.training.optimizers import AdamW, limit_norm, step_by_norm
 from onnxtrain.training.strategy import Strategy
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
@@ -21,7 +21,6 @@ _SECONDS_BETWEEN_CHECKPOINTS = 600
 class Loop:
     strategy: Strategy
     optimizer: AdamW
-    schedule: Schedule
     batch: Callable[[int], list[Any]]
     """A step's rows, for all the ranks."""
     save: Callable[[int], None]
@@ -51,14 +50,17 @@ class Loop:
         loss = strategy.accumulate(rows, done)
         norm = strategy.gradient_norm()
         limit_norm(strategy.gradients, norm, self.max_norm)
-        self.optimizer.step()
+        scale = {"loss_scale": strategy.scale.value} if strategy.scale else {}
+        updated, lr = step_by_norm(self.optimizer, norm)
         return {
             "step": done + 1,
-            "loss": loss,
-            "grad_norm": norm,
-            "lr": self.schedule(done),
+            "loss": loss if math.isfinite(loss) else None,
+            "grad_norm": norm if updated else None,
+            "lr": lr,
             "seconds": round(time.perf_counter() - began, 6),
             "tokens": sum(len(row.ids) for row in rows),
+            **scale,
+            **({} if updated else {"skipped": True}),
         }
 
 

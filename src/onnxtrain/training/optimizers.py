@@ -12,6 +12,7 @@ import numpy as np
 from onnxtrain.arrays import flat_zeros, in_chunks
 from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.module import Module, network_of
 
 
@@ -46,6 +47,9 @@ class _Optimizer(abc.ABC):
                 f"{suggestion(name, module.parameters)}"
             )
         self.lr = lr
+        self._scale: LossScale | None = getattr(module, "scale", None)
+        if isinstance(module, Module):
+            self._scale = network_of(module).compute.scale
         self._module, self._slots, self._steps = module, slots, 0
         self._state = {
             f"{name}/{slot}": zeros
@@ -53,18 +57,33 @@ class _Optimizer(abc.ABC):
             for name, zeros in flat_zeros(module.parameters).items()
         }
 
-    def step(self) -> None:
-        """Update the parameters from their gradients, which are not cleared."""
+    @property
+    def _next_lr(self) -> float:
+        return self.lr(self._steps) if callable(self.lr) else self.lr
+
+    def step(self) -> bool:
+        """Update the parameters from their gradients, which are not cleared.
+
+        Returns False if fp16 overflowed. Then nothing changed but the loss scale.
+        """
+        gradients = self._module.gradients
+        finite = math.isfinite(squared_norm(gradients))
+        return self._step_if(finite or all(np.isfinite(a).all() for a in gradients.values()))
+
+    def _step_if(self, finite: bool) -> bool:
         parameters, gradients = self._module.parameters, self._module.gradients
         _make_contiguous(parameters)
-        if not math.isfinite(squared_norm(gradients)) and (
-            broken := [name for name, array in gradients.items() if not np.isfinite(array).all()]
-        ):
+        if self._scale:
+            self._scale.update(overflowed=not finite)
+        elif not finite:
+            broken = [name for name, array in gradients.items() if not np.isfinite(array).all()]
             raise GradientError(
-                f"The gradient of {listing(broken, 3)} is not finite, so nothing was updated. "
-                "Lower the learning rate, or check the inputs."
+                f"The gradient of {listing(broken, 3) or 'a weight on another rank'} is not "
+                "finite, so nothing was updated. Lower the learning rate, or check the inputs."
             )
-        lr = self.lr(self._steps) if callable(self.lr) else self.lr
+        if not finite:
+            return False
+        lr = self._next_lr
         self._steps += 1
         for scale, names in itertools.groupby(parameters, lambda name: self._scales.get(name, 1)):
             groups = (
@@ -72,16 +91,20 @@ class _Optimizer(abc.ABC):
                 for n in names
             )
             in_chunks(functools.partial(self._update, lr * scale), groups)
+        return True
 
     def state_dict(self) -> dict[str, Array]:
         """The optimizer's own arrays, not copies, in a form that safetensors can store."""
-        return {"steps": np.array(self._steps), **self._state}
+        scale = {"loss_scale": self._scale.state()} if self._scale else {}
+        return {"steps": np.array(self._steps), **scale, **self._state}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
         shapes = {name: array.shape for name, array in self.state_dict().items()}
         if {name: array.shape for name, array in state.items()} != shapes:
             raise OnnxTrainError("This state belongs to another optimizer, or to other parameters.")
         self._steps = int(state["steps"])
+        if self._scale:
+            self._scale.restore(state["loss_scale"])
         for name, array in self._state.items():
             array[...] = state[name]
 
@@ -150,6 +173,12 @@ class SGD(_Optimizer):
             velocity += gradient
             gradient = velocity
         parameter -= lr * gradient
+
+
+def step_by_norm(optimizer: _Optimizer, norm: float) -> tuple[bool, float]:
+    """A step on one of several ranks, which all know the whole norm. Also returns the rate."""
+    lr = optimizer._next_lr
+    return optimizer._step_if(math.isfinite(norm)), lr
 
 
 def clip_grad_norm(module: Trainable, max_norm: float) -> float:

@@ -6,7 +6,9 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
+from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.slices import Slice
@@ -22,6 +24,7 @@ class Learner(Protocol):
     parameters: dict[str, Array]
     gradients: dict[str, Array]
     buffers: dict[str, Array]
+    compute: Compute
     scores: Sequence[str]
     """What a slice's sums are of."""
     finish_reads: Collection[str]
@@ -68,6 +71,10 @@ class Strategy:
     def leads(self) -> bool:
         """Only the leader reads and writes the run's folder."""
         return self.rank == 0
+
+    @property
+    def scale(self) -> LossScale | None:
+        return self.learner.compute.scale
 
     def demand(self) -> Demand:
         return self.learner.demand()

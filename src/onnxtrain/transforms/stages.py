@@ -61,6 +61,11 @@ def is_product(node: ir.Node) -> bool:
     return any(part in node.op_type for part in _PRODUCTS)
 
 
+def weight_count(stage: StageGraph) -> int:
+    changing = per_call(stage.nodes, stage.inputs)
+    return sum(weights_read(n, changing) for n in stage.nodes if not changing.isdisjoint(n.outputs))
+
+
 def product_weights(stage: StageGraph) -> int:
     """The weights that the stage multiplies each token by, which its time goes by."""
     changing = per_call(stage.nodes, stage.inputs)

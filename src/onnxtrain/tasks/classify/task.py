@@ -13,6 +13,7 @@ from onnxtrain.data.labelled import Example, Labelled
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.plan import Demand
@@ -44,6 +45,7 @@ class ClassifyTask:
         self, encoder: Encoder, settings: Settings, observer: Observer, *, pack: bool = True
     ) -> None:
         self._encoder, self._observer = encoder, observer
+        self.compute = Compute.named(settings.device, settings.precision)
         model = encoder.model()
         expose_weights(model)
         packed = any(weight.packed for weight in layer_weights(model.graph))
@@ -56,7 +58,9 @@ class ClassifyTask:
         lora = _beside(head, settings.lora, model.graph)
         unpadding = Unpadding(encoder, self.corpus.train[0].ids) if pack else None
         trainable = [*settings.trainable, *head]
-        self._network = Network(model, trainable, lora, seed=settings.seed, rewrite=unpadding)
+        self._network = Network(
+            model, trainable, lora, seed=settings.seed, rewrite=unpadding, compute=self.compute
+        )
         self.padded_because = unpadding.padded_because if unpadding else "packing is turned off"
         if because := self.padded_because:
             observer.notify(f"Rows are computed with their padding, which is slower: {because}.")

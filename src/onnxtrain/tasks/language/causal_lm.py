@@ -11,6 +11,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import mapping
 from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.plan import USUAL_TOKENS, Demand
 from onnxtrain.runtime.program import Keep, Program
@@ -39,8 +40,9 @@ class CausalLM:
         seed: int = 0,
         pack: bool = True,
         hold: bool = True,
+        compute: Compute | None = None,
     ) -> None:
-        self._decoder = decoder
+        self._decoder, compute = decoder, compute or Compute()
         self.tuning = Tuning(decoder.model(), trainable, lora)
         self.parameters = self.tuning.initial_parameters(seed)
         self.gradients: dict[str, Array] = {}
@@ -50,7 +52,7 @@ class CausalLM:
         self._hidden = name_of(graph.hidden)
         self._caches = [name_of(value) for value in graph.inputs if value.name in decoder.caches]
         weights = [value for value in graph.model.graph.inputs if value.name in self.parameters]
-        self.program = Program(graph.model, graph.inputs, [graph.hidden], weights)
+        self.program = Program(graph.model, graph.inputs, [graph.hidden], weights, compute)
         """Everything before the head."""
         self._trains_body = graph.hidden in self.program.reached
         self.head_weights = graph.vocabulary * graph.width
@@ -58,10 +60,10 @@ class CausalLM:
         if linear := linear_head(
             graph.hidden, graph.logits, self.parameters, opset_of(graph.model)
         ):
-            self._head = heads.BandedHead(graph, linear)
+            self._head = heads.BandedHead(graph, linear, compute.devices[-1])
         else:
             wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
-            self._head = heads.SlicedHead(graph, wrt, self.parameters, self.gradients)
+            self._head = heads.SlicedHead(graph, wrt, self.parameters, self.gradients, compute)
         self.program.require_gradients([v for v in weights if v not in self._head.reached])
         self.head_parameters = [name_of(v) for v in weights if v in self._head.reached]
         self._slicer = Slicer(

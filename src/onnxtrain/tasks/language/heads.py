@@ -15,9 +15,12 @@ from onnxtrain.graph.mapping import mapped_bytes
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.graph.walk import free_values, nodes_for
+from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.devices import Device, on_host
 from onnxtrain.runtime.footprint import Extent, Footprint
 from onnxtrain.runtime.program import Keep, Program
-from onnxtrain.runtime.session import Session, feedable
+from onnxtrain.runtime.session import Session
+from onnxtrain.runtime.weights import Weight
 from onnxtrain.tasks.language.training_graph import LABELS, SMOOTHING, TrainingGraph
 from onnxtrain.transforms.linear_head import LinearHead
 
@@ -66,9 +69,12 @@ class SlicedHead:
         wrt: Sequence[ir.Value],
         parameters: dict[str, Array],
         gradients: dict[str, Array],
+        compute: Compute,
     ) -> None:
         self._graph, self._parameters, self._gradients = graph, parameters, gradients
-        self._program = Program(graph.model, graph.head_inputs, [graph.losses], wrt)
+        self._program = Program(
+            graph.model, graph.head_inputs, [graph.losses], wrt, compute.for_loss()
+        )
         self.reached = self._program.reached
         trained = [parameters[name_of(v)].nbytes for v in self.reached if v.name in parameters]
         # Each slice makes a gradient for all of a trained head, which must be worth its while.
@@ -123,8 +129,8 @@ class BandedHead:
     less the target. That average builds up band by band, so each is dequantized once.
     """
 
-    def __init__(self, graph: TrainingGraph, head: LinearHead) -> None:
-        self._graph, self._head = graph, head
+    def __init__(self, graph: TrainingGraph, head: LinearHead, device: Device) -> None:
+        self._graph, self._head, self._device = graph, head, device
         self.reached: set[ir.Value] = set()
         width = min(BAND, max(1, quantized.BAND_WEIGHTS // graph.width))
         edges = [*range(0, graph.vocabulary, width), graph.vocabulary]
@@ -134,8 +140,8 @@ class BandedHead:
         ]
         self._band_width = min(width, graph.vocabulary)
         self._rows, self._sums = self._load(self._pick), self._load(self._add_up)
-        self._score = self._load(lambda builder: self._extend(builder)[:1])
-        self._train = self._load(self._extend)
+        self._score = self._load(lambda builder: self._extend(builder)[:1], stays=True)
+        self._train = self._load(self._extend, stays=True)
 
     def loss(
         self, hidden: Array, targets: Targets, share: float | None, most: int
@@ -148,6 +154,7 @@ class BandedHead:
         for band in self._bands:
             feeds = dict(zip(("log_sum", "average"), state, strict=False), hidden=hidden, **band)
             state = (self._score if share is None else self._train)(feeds)
+        state = list(map(on_host, state))
         target, offset = self._rows({"tokens": labels})
         if smoothing:
             pairs = zip((target, offset), self._means, strict=True)
@@ -206,16 +213,19 @@ class BandedHead:
         return None if bias is None else Tensor(builder, bias) * self._head.scale
 
     def _load(
-        self, build: Callable[[Builder], list[Tensor]]
+        self, build: Callable[[Builder], list[Tensor]], *, stays: bool = False
     ) -> Callable[[dict[str, Array]], list[Array]]:
         opsets = self._graph.model.opset_imports
         outputs = [tensor.value for tensor in build(Builder(opsets[""]))]
         nodes = nodes_for(outputs)
         inputs = [value for value in free_values(nodes) if known(value) is None]
-        weights = {name_of(v): feedable(tensor_of(v)) for v in inputs if v.const_value}
-        session = Session(to_proto(nodes, inputs, outputs, opsets))
+        weights = {name_of(v): Weight.of(tensor_of(v)) for v in inputs if v.const_value}
+        session = Session(to_proto(nodes, inputs, outputs, opsets), self._device)
+        stay = session.output_names if stays else []
         counted_as = name_of(self._graph.logits), "forward"
-        return lambda feeds: list(session.run(weights | feeds, counted_as=counted_as).values())
+        return lambda feeds: list(
+            session.run(weights | feeds, stay=stay, counted_as=counted_as).values()
+        )
 
 
 def _input(

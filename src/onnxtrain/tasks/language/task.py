@@ -14,6 +14,7 @@ from onnxtrain.data.records import tidy
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.program import Program
@@ -42,8 +43,14 @@ class LanguageTask:
     ) -> None:
         self._decoder = decoder
         self.settings = settings = with_defaults(settings, decoder)
+        self.compute = Compute.named(settings.device, settings.precision)
         self._model = CausalLM(
-            decoder, settings.trainable, settings.lora, seed=settings.seed, hold=False
+            decoder,
+            settings.trainable,
+            settings.lora,
+            seed=settings.seed,
+            hold=False,
+            compute=self.compute,
         )
         if because := self._model.padded_because:
             observer.notify(f"Rows are computed with their padding, which is slower: {because}.")

@@ -1,0 +1,80 @@
+"""Where a program's stages run, and in which precision."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.runtime.devices import CPU, Device, device_named
+from onnxtrain.runtime.kernels import products_on
+from onnxtrain.runtime.loss_scale import LossScale
+
+Precision = Literal["fp32", "fp16", "bf16"]
+_HALVES = {"fp32": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The devices take equal parts of the model, in order. One may be named several times."""
+
+    devices: tuple[Device, ...] = (CPU,)
+    precision: Precision = "fp32"
+    scale: LossScale | None = field(default=None, compare=False)
+
+    @classmethod
+    def named(cls, device: str | Sequence[str], precision: Precision) -> "Compute":
+        if precision not in _HALVES:
+            raise OnnxTrainError(f'The precision "{precision}" is none of {listing(_HALVES)}.')
+        names = device.split(",") if isinstance(device, str) else device
+        if not isinstance(names, Sequence) or not names:
+            raise OnnxTrainError(f'`device` is {device!r}. Pass a name such as "cpu", or a list.')
+        scale = LossScale() if precision == "fp16" else None
+        return cls(tuple(map(device_named, names)), precision, scale)
+
+    @property
+    def half(self) -> ir.DataType | None:
+        return _HALVES[self.precision]
+
+    @property
+    def parts(self) -> int:
+        """The fewest stages that give each device one."""
+        return len(list(itertools.groupby(self.devices)))
+
+    def for_loss(self) -> "Compute":
+        return Compute(self.devices[-1:])
+
+    def place(self, sizes: Sequence[float]) -> list[Device]:
+        """A device for each stage, given the stages' sizes."""
+        runs = [(device, len(list(run))) for device, run in itertools.groupby(self.devices)]
+        before = np.cumsum([0, *sizes]) / (sum(sizes) or 1)
+        placed: list[Device] = []
+        shares = np.cumsum([count for _, count in runs]) / len(self.devices)
+        for later, (device, _), share in zip(range(len(runs))[::-1], runs, shares, strict=True):
+            ends = range(len(placed) + 1, len(sizes) - later + 1)
+            end = ends[np.abs(before[ends] - share).argmin()] if later else len(sizes)
+            placed += [device] * (end - len(placed))
+        return placed
+
+    def notices(self, left_to_cpu: Iterable[tuple[Device, Counter[str]]]) -> list[str]:
+        """What will not run as it was asked to."""
+        totals: dict[Device, Counter[str]] = {}
+        for device, operators in left_to_cpu:
+            totals.setdefault(device, Counter()).update(operators)
+        lines = [
+            f"{device} leaves these nodes to the CPU: "
+            + ", ".join(f"{count} {operator}" for operator, count in operators.most_common())
+            + "."
+            for device, operators in totals.items()
+            if operators
+        ]
+        return lines + [
+            f"{device} has no {self.precision} kernels, so it computes in fp32 and keeps the "
+            f"saved activations in {self.precision}."
+            for device in dict.fromkeys(self.devices)
+            if self.half and not products_on(device, self.half)
+        ]

@@ -1,0 +1,133 @@
+"""Execution providers by their short names, and values that lie in their memory."""
+
+import contextlib
+import functools
+import importlib
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph.storage import Array
+
+_SUFFIX = "ExecutionProvider"
+_PLUGINS = {"webgpu": "onnxruntime_ep_webgpu"}
+_MEMORIES = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
+"""The runtime's name for a provider's memory. Any other provider is handed arrays on the host."""
+_REMEDIES = {
+    "cuda": "Replace onnxruntime by onnxruntime-gpu",
+    "tensorrt": "Replace onnxruntime by onnxruntime-gpu",
+    "webgpu": "Install the `webgpu` extra (onnxtrain[webgpu]) on a machine with a GPU",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    provider: str
+    index: int = 0
+
+    @property
+    def memory(self) -> str | None:
+        return _MEMORIES.get(self.kind)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+    def open(self, source: str | bytes, options: Any) -> onnxruntime.InferenceSession:
+        """A session that runs what it can here, and the rest on the CPU."""
+        if self.kind in _PLUGINS and (plugged := _plugged(self.provider)):
+            options.add_provider_for_devices([plugged[self.index]], {})
+            return onnxruntime.InferenceSession(source, options, enable_fallback=False)
+        settings = {"device_id": self.index} if self.index else {}
+        if self.kind == "cuda":
+            settings["use_tf32"] = 0  # Or float32 products would keep only ten bits.
+        providers = [(self.provider, settings), *([CPU.provider] if self != CPU else [])]
+        session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
+        if self.provider not in session.get_providers():  # The runtime itself only logs this.
+            raise OnnxTrainError(
+                f"{self.provider} is installed, but did not start. Check its driver and libraries."
+            )
+        return session
+
+
+CPU = Device("cpu", f"CPU{_SUFFIX}")
+
+
+def device_named(name: str) -> Device:
+    """From `cpu`, `cuda:1` and the like. Under torchrun, `cuda` is the rank's own."""
+    found = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", str(name).strip().lower())
+    kind = found[1] if found else name
+    if kind in _PLUGINS:
+        _register(kind)
+    installed = {_kind_of(each): each for each in onnxruntime.get_available_providers()}
+    installed.pop("azure", None)  # It calls a service, and has no kernels.
+    if found is None or kind not in installed:
+        known = kind in map(_kind_of, onnxruntime.get_all_providers())
+        remedy = _REMEDIES.get(kind, "Install a build of onnxruntime that has it")
+        raise OnnxTrainError(
+            f'This onnxruntime has no device "{name}". '
+            + (f"{remedy}, or use" if known else "Use")
+            + f" one of: {listing(installed)}."
+        )
+    own = os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0"
+    device = Device(kind, installed[kind], int(found[2] or own))
+    count = 1 if kind == "cpu" else len(_plugged(device.provider)) if kind in _PLUGINS else 0
+    if 0 < count <= device.index:
+        raise OnnxTrainError(f'There is no device "{name}". The last is {kind}:{count - 1}.')
+    return device
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A tensor that the runtime holds: on a device, or in a type that NumPy lacks."""
+
+    value: onnxruntime.OrtValue
+    device: Device
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.value.tensor_size_in_bytes())
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType(self.value.element_type())
+
+
+def on_host(value: Any) -> Array:
+    result: Array = np.asarray(value.value.numpy()) if isinstance(value, Resident) else value
+    return result
+
+
+def upload(value: Any, device: Device) -> Resident:
+    """From an array, or from the runtime's view of one."""
+    if isinstance(value, np.ndarray):
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(value)
+    blank = onnxruntime.OrtValue.ortvalue_from_shape_and_type
+    there = blank(value.shape(), value.element_type(), device.memory, device.index)
+    if device.kind in _PLUGINS:
+        onnxruntime.copy_tensors([value], [there])
+    else:
+        there.update_inplace(value)
+    return Resident(there, device)
+
+
+def _kind_of(provider: str) -> str:
+    return provider.removesuffix(_SUFFIX).lower()
+
+
+def _plugged(provider: str) -> list[Any]:
+    return [each for each in onnxruntime.get_ep_devices() if each.ep_name == provider]
+
+
+@functools.cache
+def _register(kind: str) -> None:
+    with contextlib.suppress(ImportError):
+        plugin = importlib.import_module(_PLUGINS[kind])
+        if plugin.get_ep_name() not in onnxruntime.get_available_providers():
+            onnxruntime.register_execution_provider_library(kind, plugin.get_library_path())

@@ -1,0 +1,136 @@
+"""Mixed precision, as a rewrite of a stage's finished passes.
+
+Only matrix products compute in half precision, and only what they make or read is saved in it.
+So weights, softmax, norms, the residual stream, masks and the loss never leave float32.
+The nodes that are given are not changed: as in `to_proto`, new ones join them by name.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxtrain.graph.dims import dims_of
+from onnxtrain.graph.expression import new_name
+from onnxtrain.graph.storage import name_of
+from onnxtrain.graph.walk import MICROSOFT, free_values, made_by, nodes_for, operator_of, reads
+from onnxtrain.transforms.stages import is_product
+
+PRODUCTS = ("MatMul", "Gemm", f"{MICROSOFT}.FusedMatMul", "Conv", "ConvTranspose")
+_FLOAT = ir.DataType.FLOAT
+_VIEWS = {
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Slice"),
+    *("Spread", "Collect", "Dropout"),
+}
+_ACTIVATIONS = {"Relu", "Gelu", "FastGelu", "QuickGelu", "Tanh", "Sigmoid", "RotaryEmbedding"}
+_SENSITIVE = ("Softmax", "Norm", "Reduce", "Exp", "Log", "Loss")
+
+
+def worth_narrowing(
+    forward: Sequence[ir.Node], backward: Sequence[ir.Node], saved: Collection[ir.Value]
+) -> list[ir.Value]:
+    """Those of the saved values that can be kept in half precision."""
+    made: set[ir.Value] = set()
+    for node in forward:
+        if _follows_product(node, made):
+            made.update(node.outputs)
+    read: set[ir.Value] = set()
+    exact: set[ir.Value] = set()
+    for node in reversed(forward):
+        if is_product(node):
+            read.update(reads(node)[:2])
+        elif node.op_type in _VIEWS:
+            for group in (read, exact):
+                group.update([] if group.isdisjoint(node.outputs) else reads(node)[:1])
+        elif node.op_type != "BatchNormalization" and any(s in node.op_type for s in _SENSITIVE):
+            exact.update(reads(node))
+    # A maximum's gradient goes where the input equals it, which rounding one of them would hide.
+    compared = [
+        value
+        for node in backward
+        if node.op_type == "Equal" and all(v.const_value is None for v in reads(node))
+        for value in reads(node)
+        if value.dtype == _FLOAT
+    ]
+    exact.update(free_values(nodes_for(compared, saved), compared))
+    chosen = (made | read).intersection(made_by(forward)) - exact
+    return [value for value in saved if value in chosen and value.dtype == _FLOAT]
+
+
+def narrow_like(value: ir.Value, half: ir.DataType) -> ir.Value:
+    return ir.val(new_name("half"), half, value.shape)
+
+
+def storing(nodes: Sequence[ir.Node], stored: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
+    """With each value narrowed as soon as it is made."""
+    by_name = {value.name: half for value, half in stored.items()}
+    result = []
+    for node in nodes:
+        narrowed = [(v, by_name[v.name]) for v in node.outputs if v.name in by_name]
+        result += [node, *(_cast(value, half) for value, half in narrowed)]
+    return result
+
+
+def restoring(nodes: Sequence[ir.Node], stored: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
+    """With each value widened as late as it can be."""
+    waiting = {value.name: (half, value) for value, half in stored.items()}
+    result = []
+    for node in nodes:
+        result += [_cast(*waiting.pop(v.name)) for v in reads(node) if v.name in waiting]
+        result.append(node)
+    return result
+
+
+def with_half_products(
+    nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], half: ir.DataType, able: Collection[str]
+) -> list[ir.Node]:
+    """`able` are the products that the device can compute in half precision."""
+    halves: dict[str, ir.Value] = {}
+    result = []
+    for node in nodes:
+        inputs = reads(node)
+        if operator_of(node) in able and all(value.dtype == _FLOAT for value in inputs):
+            for value in inputs:
+                if value.name not in halves:
+                    halves[name_of(value)] = narrow_like(value, half)
+                    result.append(_cast(value, halves[name_of(value)]))
+            narrow = [halves[name_of(value)] for value in inputs]
+            halves[name_of(node.outputs[0])] = product = narrow_like(node.outputs[0], half)
+            result.append(
+                ir.Node(node.domain, node.op_type, narrow, node.attributes, outputs=[product])
+            )
+            result.append(_cast(product, node.outputs[0]))
+            continue
+        if node.op_type == "Cast":
+            source, target = inputs[0], node.outputs[0]
+            if (source.dtype, target.dtype) == (half, _FLOAT):
+                halves[name_of(target)] = source
+            elif (source.dtype, target.dtype) == (_FLOAT, half):
+                halves.setdefault(name_of(source), target)
+        result.append(node)
+    return _needed(result, outputs)
+
+
+def _follows_product(node: ir.Node, made: Collection[ir.Value]) -> bool:
+    inputs = reads(node)
+    if is_product(node):
+        return True
+    if node.op_type in ("Add", "Mul"):  # With a bias, a factor or an adapter, but not a mask.
+        others = [value for value in inputs if value not in made]
+        ranks = [dims_of(value) for value in others]
+        return len(others) < 2 and all(dims is not None and len(dims) < 2 for dims in ranks)
+    return node.op_type in _VIEWS | _ACTIVATIONS and inputs[0] in made
+
+
+def _cast(source: ir.Value, like: ir.Value) -> ir.Node:
+    assert like.dtype is not None
+    target = ir.val(name_of(like), like.dtype, like.shape)
+    return ir.node("Cast", [source], {"to": int(like.dtype)}, outputs=[target])
+
+
+def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
+    wanted, kept = {value.name for value in outputs}, []
+    for node in reversed(nodes):
+        if any(value.name in wanted for value in node.outputs):
+            wanted.update(value.name for value in reads(node))
+            kept.append(node)
+    return kept[::-1]
