@@ -144,7 +144,7 @@ def test_layers_see_real_tokens_only_and_the_export_is_the_same(
     written = []
     for index, each in enumerate(tasks):
         (target := tmp_path / str(index)).mkdir()
-        each.write(target)
+        each.write(each.parameters, target)
         written.append({path.name: path.read_bytes() for path in target.iterdir()})
     assert written[0] == written[1]
 
