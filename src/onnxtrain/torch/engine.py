@@ -25,7 +25,7 @@ from onnxtrain.torch.debugging import DebugOptions, LogLevel, save_export
 from onnxtrain.torch.export import Call, Export, export, path_of
 from onnxtrain.torch.function import Pass, array_of
 from onnxtrain.torch.steps import Steps
-from onnxtrain.torch.twin import HALF, settings_of, twin_of, widened
+from onnxtrain.torch.twin import HALF, settings_of, widened
 from onnxtrain.transforms.modes import SEEDS
 
 Ran = Literal["onnxruntime", "pytorch"]
@@ -117,7 +117,7 @@ class Engine:
         began, variant = time.perf_counter(), _Variant(kind, None)
         self._variants[:] = [variant, *self._variants[: _KEPT_EXPORTS - 1]]
         try:
-            variant.export = export(twin_of(self._module), self._call, tensors, skeleton)
+            variant.export = export(self._module, self._call, tensors, skeleton)
         except BaseException as error:
             if _is_strict() or not isinstance(error, Exception):
                 self._variants.remove(variant)

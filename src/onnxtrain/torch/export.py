@@ -16,12 +16,13 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.storage import name_of
 from onnxtrain.torch import custom_functions, tracing, trees
-from onnxtrain.torch.twin import counters_of, widened
+from onnxtrain.torch.twin import counters_of, twin_of, widened
 
 Call = Callable[..., Any]
 """Takes the module, and then the arguments."""
 
 _OPSET = 21
+_ROWS = 3
 _PREFIX = "module."
 
 
@@ -69,10 +70,37 @@ class _Flat(torch.nn.Module):
 
 
 def export(
-    twin: torch.nn.Module, call: Call, tensors: Sequence[torch.Tensor], skeleton: trees.Skeleton
+    module: torch.nn.Module, call: Call, tensors: Sequence[torch.Tensor], skeleton: trees.Skeleton
 ) -> Export:
-    flat, samples = _Flat(twin, call, skeleton), tuple(map(_sample, tensors))
-    sizes = tuple(dict.fromkeys(range(each.dim()), torch.export.Dim.AUTO) for each in samples)
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    # A size of 1 may be a small batch's, and then the trace should hold for others too. Or it is
+    # there to broadcast, and must be fixed. Only trying tells.
+    hopeful = shapes if any(1 in shape for shape in shapes) else None
+    if {shape[0] for shape in shapes if shape} == {1}:
+        hopeful = [shape and (_ROWS, *shape[1:]) for shape in shapes]
+
+    def attempt(sizes: Sequence[Sequence[int]], fixes_ones: bool) -> Export:
+        samples = tuple(map(_sample, sizes, (tensor.dtype for tensor in tensors)))
+        return _export(twin_of(module), call, samples, skeleton, fixes_ones)
+
+    with contextlib.suppress(Exception):  # The second attempt shows any true fault.
+        if hopeful and (found := attempt(hopeful, fixes_ones=False)).fits(tensors):
+            return found
+    return attempt(shapes, fixes_ones=True)
+
+
+def _export(
+    twin: torch.nn.Module,
+    call: Call,
+    samples: tuple[torch.Tensor, ...],
+    skeleton: trees.Skeleton,
+    fixes_ones: bool,
+) -> Export:
+    flat = _Flat(twin, call, skeleton)
+    sizes = tuple(
+        {axis: torch.export.Dim.AUTO for axis, n in enumerate(each.shape) if n != 1 or not fixes_ones}
+        for each in samples
+    )
     # The option keeps a size of 1 in the samples from being taken for a fixed one.
     with _as_in_a_plain_script(), shape_options.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         with custom_functions.traced_through():
@@ -118,8 +146,8 @@ def path_of(input_name: str) -> str:
     return input_name.removeprefix(_PREFIX)
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    blank = torch.empty(tensor.shape, dtype=widened(tensor.dtype))
+def _sample(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    blank = torch.empty(shape, dtype=widened(dtype))
     return blank.requires_grad_(blank.is_floating_point())
 
 

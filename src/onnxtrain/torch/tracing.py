@@ -17,6 +17,7 @@ from onnxtrain.graph.walk import DETACH, INTERNAL
 
 SUMMED_LOSS = f"{INTERNAL}.SummedLoss"
 """Cross entropy over rows of logits, with the attributes `ignored` and `smoothing`."""
+_IGNORED = -(2**31)
 
 
 @contextlib.contextmanager
@@ -53,6 +54,11 @@ def _stopped(x: Tensor) -> Tensor:
     return _node(DETACH, [x.detach()], x.shape) if x.requires_grad else x.detach()
 
 
+def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Asking whether it already is would tie the trace to whether a size is 1."""
+    return x.clone(memory_format=memory_format)
+
+
 def _embedding(
     ids: Tensor,
     weight: Tensor,
@@ -76,6 +82,44 @@ def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = F
         return x
     dropped = functional.dropout(x, p) if p < 1 else x * 0
     return x.copy_(dropped) if inplace else dropped
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The exporter's own form uses the running statistics in training too."""
+    if not training:
+        return functional.batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+    channels, count = x.size(1), x.numel() // x.size(1)
+    weight = x.new_ones(channels) if weight is None else weight
+    bias = x.new_zeros(channels) if bias is None else bias
+    # The kernel writes its statistics over these two, so no other node may share them.
+    blanks = [_stopped(x)[0].reshape(channels, -1)[:, 0] * 0 + each for each in (0, 1)]
+    y, mean, variance = torch.onnx.ops.symbolic_multi_out(
+        "BatchNormalization",
+        [x, weight, bias, *blanks],
+        {"training_mode": 1, "momentum": 0.0, "epsilon": eps},
+        dtypes=[x.dtype] * 3,
+        shapes=[x.shape, [channels], [channels]],
+    )
+    unbiased = _stopped(variance) * count / (count - 1)
+    for running, own in ((running_mean, _stopped(mean)), (running_var, unbiased)):
+        if running is not None:
+            running.copy_(running + momentum * (own - running))
+    return y
+
+
+def _instance_norm(x: Tensor, running_mean: Tensor | None = None, *others: Any, **named: Any) -> Tensor:
+    if running_mean is not None:
+        raise OnnxTrainError("the exporter drops the running statistics of an instance norm")
+    return functional.instance_norm(x, None, *others, **named)
 
 
 def _attention(
@@ -122,6 +166,8 @@ def _cross_entropy(
     if not usual or any(each is not None for each in (weight, size_average, reduce)):
         options = size_average, ignore_index, reduce, reduction, label_smoothing
         return functional.cross_entropy(logits, target, weight, *options)
+    if not isinstance(ignore_index, int):  # A size, as in answering questions.
+        target, ignore_index = target.masked_fill(target == ignore_index, _IGNORED), _IGNORED
     attributes = {"ignored": ignore_index, "smoothing": float(label_smoothing)}
     total = _node(SUMMED_LOSS, [logits, target], (), **attributes)
     return total if reduction == "sum" else total / (target != ignore_index).sum()
@@ -129,8 +175,11 @@ def _cross_entropy(
 
 _REPLACED: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((Tensor.detach, torch.detach, Tensor.data.__get__), _stopped),  # type: ignore[attr-defined]
+    Tensor.contiguous: _contiguous,
     functional.embedding: _embedding,
     functional.dropout: _dropout,
+    functional.batch_norm: _batch_norm,
+    functional.instance_norm: _instance_norm,
     functional.scaled_dot_product_attention: _attention,
     functional.cross_entropy: _cross_entropy,
 }

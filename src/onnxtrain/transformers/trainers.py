@@ -106,7 +106,7 @@ class _Smoother(LabelSmoother):
             labels = functional.pad(labels, (0, 1), value=self.ignore_index)[..., 1:]
         total = functional.cross_entropy(
             logits.reshape(-1, logits.shape[-1]),
-            labels.reshape(-1),
+            labels.contiguous().view(-1),
             ignore_index=self.ignore_index,
             reduction="mean" if num_items_in_batch is None else "sum",
             label_smoothing=self.epsilon,
