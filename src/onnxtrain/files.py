@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from onnxtrain.errors import OnnxTrainError
 
@@ -48,10 +48,21 @@ def require_version(content: dict[str, Any], newest: int, path: object) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    with new_file(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a scratch file that takes the place of `path` only once it is complete."""
     partial = _sibling(path, "partial")
-    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+        _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,17 @@ from onnxtrain.graph.expression import Node, Tensor, new_name
 from onnxtrain.graph.walk import DETACH, INTERNAL, label_of, operator_of
 
 
+def load_library(library: StrPath) -> None:
+    """Make a shared library's operators known to every later session."""
+    if (path := Path(library).absolute()) not in libraries.LIBRARIES:
+        try:
+            onnxruntime.SessionOptions().register_custom_ops_library(str(path))
+        except Exception as error:  # The runtime's errors share no narrower base.
+            raise OnnxTrainError(f"{library} does not load: {error}\nCheck the path.") from error
+        libraries.LIBRARIES.append(path)
+        inference.forget()
+
+
 def register_gradient(
     operator: str, *, library: StrPath | None = None
 ) -> Callable[[GradientFunction], GradientFunction]:
@@ -24,13 +35,8 @@ def register_gradient(
     or one from `library`, a shared library of custom operators. The rule replaces any that the
     operator has, for models that are loaded afterwards.
     """
-    if library is not None and Path(library).absolute() not in libraries.LIBRARIES:
-        try:
-            onnxruntime.SessionOptions().register_custom_ops_library(str(Path(library).absolute()))
-        except Exception as error:  # The runtime's errors share no narrower base.
-            raise OnnxTrainError(f"{library} does not load: {error}\nCheck the path.") from error
-        libraries.LIBRARIES.append(Path(library).absolute())
-        inference.forget()
+    if library is not None:
+        load_library(library)
 
     def register(function: GradientFunction) -> GradientFunction:
         def for_inlined(node: Node, dy: Tensor) -> Gradients:

@@ -27,19 +27,25 @@ _FETCH_AGAIN = "Download or copy it again."
 
 def load(model: ModelLike) -> ir.Model:
     """A private copy of the model's structure, which shares weights with the source."""
-    origin = None
     if isinstance(model, ir.Model):
-        loaded = model.clone()
-    elif isinstance(model, onnx.ModelProto):
-        loaded = ir.serde.deserialize_model(model)
-    elif isinstance(model, str | os.PathLike):
-        origin = Path(model)
-        loaded = _read(origin)
+        return _opened(model.clone(), None)
+    if isinstance(model, onnx.ModelProto):
+        return load_proto(model, None)
+    if isinstance(model, str | os.PathLike):
+        return _opened(ir.serde.deserialize_model(read_proto(Path(model))), Path(model))
+    raise OnnxTrainError(
+        f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
+    )
+
+
+def load_proto(proto: onnx.ModelProto, origin: Path | None) -> ir.Model:
+    """As `load`, for a model that was read from `origin` without its external weights."""
+    return _opened(ir.serde.deserialize_model(proto), origin)
+
+
+def _opened(loaded: ir.Model, origin: Path | None) -> ir.Model:
+    if origin:
         loaded.meta["origin"] = origin
-    else:
-        raise OnnxTrainError(
-            f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
-        )
     flatten(loaded, keep=RULED)
     weights = _WeightReader(origin)
     for graph in loaded.graphs():
@@ -107,7 +113,7 @@ def name_of(value: ir.Value) -> str:
     return value.name
 
 
-def _read(path: Path) -> ir.Model:
+def read_proto(path: Path) -> onnx.ModelProto:
     try:
         proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
@@ -119,7 +125,7 @@ def _read(path: Path) -> ir.Model:
     # The opsets are stored last, so a file that was cut between two fields lacks them.
     if not proto.HasField("graph") or not proto.opset_import:
         raise OnnxTrainError(f"{path} is truncated, or is not an ONNX model. {_FETCH_AGAIN}")
-    return ir.serde.deserialize_model(proto)
+    return proto
 
 
 class _WeightReader:

@@ -24,7 +24,7 @@ class Trainable(Protocol):
     def gradients(self) -> dict[str, Array]: ...
 
 
-class _Optimizer(abc.ABC):
+class Optimizer(abc.ABC):
     def __init__(
         self,
         module: Trainable,
@@ -112,7 +112,7 @@ class _Optimizer(abc.ABC):
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None: ...
 
 
-class AdamW(_Optimizer):
+class AdamW(Optimizer):
     """Adam with decoupled weight decay. `lr` is a number, or a `Schedule` or other function."""
 
     def __init__(
@@ -149,7 +149,7 @@ class AdamW(_Optimizer):
         parameter -= change
 
 
-class SGD(_Optimizer):
+class SGD(Optimizer):
     """Gradient descent with optional momentum. `lr` is as for `AdamW`."""
 
     def __init__(
@@ -175,7 +175,7 @@ class SGD(_Optimizer):
         parameter -= lr * gradient
 
 
-def step_by_norm(optimizer: _Optimizer, norm: float) -> tuple[bool, float]:
+def step_by_norm(optimizer: Optimizer, norm: float) -> tuple[bool, float]:
     """A step on one of several ranks, which all know the whole norm. Also returns the rate."""
     lr = optimizer._next_lr
     return optimizer._step_if(math.isfinite(norm)), lr

@@ -54,16 +54,28 @@ def for_training(model: ir.Model, statistics: set[str]) -> tuple[int, dict[str, 
         graph.inputs.append(seeds := ir.val(SEEDS, ir.DataType.INT32, [len(dropouts)]))
     for index, node in enumerate(dropouts):
         editing.rewrite(node, functools.partial(_seeded_dropout, seeds=seeds, index=index), opset)
-    updates = {}
+    updates: dict[str, ir.Value] = {}
     for node in graph:
         stored = [value for value in node.inputs[3:5] if value and value.name in statistics]
         if node.op_type == "BatchNormalization" and len(stored) == 2:
-            node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
-            node.resize_outputs(3)
-            for old, new in zip(stored, node.outputs[1:], strict=True):
-                new.name, new.type, new.shape = f"{old.name}/next", old.type, old.shape
-                updates[name_of(old)] = new
+            use_batch_statistics(node)
+            updates |= zip(map(name_of, stored), node.outputs[1:], strict=True)
     return len(dropouts), updates
+
+
+def use_batch_statistics(node: ir.Node) -> None:
+    """The node's later outputs become the running statistics' next values."""
+    node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
+    node.resize_outputs(3)
+    for old, new in zip(node.inputs[3:5], node.outputs[1:], strict=True):
+        assert old is not None
+        new.name = new.name or _next_name(node, old)
+        new.type, new.shape = old.type, old.shape
+
+
+def _next_name(node: ir.Node, statistic: ir.Value) -> str:
+    is_shared = len(statistic.uses()) > 1
+    return f"{statistic.name}/next" + (f"/{node.outputs[0].name}" if is_shared else "")
 
 
 def _drops(node: ir.Node) -> bool:

@@ -11,8 +11,11 @@ HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
 
 
-def widen(model: ir.Model, trained: Collection[str]) -> None:
-    """Frozen matrices stay in half precision, and are cast where they are used."""
+def widen(model: ir.Model, trained: Collection[str], *, vectors: bool = True) -> None:
+    """Frozen matrices stay in half precision, and are cast where they are used.
+
+    Without `vectors`, so do all other frozen weights.
+    """
     for graph in model.graphs():
         for node in graph:
             _widen_attributes(node)
@@ -23,7 +26,7 @@ def widen(model: ir.Model, trained: Collection[str]) -> None:
             tensor = tensor_of(value)
             if tensor.dtype not in HALF:
                 continue
-            if name in trained or len(tensor.shape) < 2:
+            if name in trained or (vectors and len(tensor.shape) < 2):
                 set_contents(value, _widened(tensor))
             else:
                 wide = ir.val(f"{name}/float", _FLOAT)
