@@ -1,5 +1,6 @@
 """What is measured. A command's `{name}` is a path in the workspace, made on first use."""
 
+import dataclasses
 from dataclasses import dataclass
 
 
@@ -10,6 +11,8 @@ class Contender:
     command: str
     scored: bool = False
     """Whether its trained model gets a validation loss."""
+    steps: int | None = None
+    """In place of the row's."""
 
     @property
     def ours(self):
@@ -44,6 +47,7 @@ _ONE_THREAD = "env OMP_NUM_THREADS=1 {python}"
 
 def _ours(arguments, variant=None, label="onnxtrain", scored=False, launcher="{python}"):
     command = f"{launcher} {_FINETUNE} {arguments} --valid none --no-shuffle --schedule constant"
+    command += " --report-to none"
     return Contender(f"onnxtrain-{variant}" if variant else "onnxtrain", label, command, scored)
 
 
@@ -85,6 +89,7 @@ def smol_operations(rows, length):
 _CHATS = "--data {train} --batch-size 8"
 _EVERY_WEIGHT = f"{{smol_fp32}} {_text(4, 128)} --train all --lr 1e-5"
 _SHORT_ROWS = f"{{smol}} {_text(16, 128)}"
+_GPT2, _BERT = "trainer distilgpt2 {text}", "trainer distilbert {banking}"
 _SMOOTH = "--label-smoothing 0.1"
 
 ROWS = (
@@ -234,5 +239,40 @@ ROWS = (
         ),
         baseline="onnxtrain",
         steps=3,
+    ),
+    Row(
+        name="steps",
+        title="SmolLM2-135M int4, chats of varying lengths one at a time, by the number of updates",
+        contenders=tuple(
+            dataclasses.replace(
+                _ours("{smol} --data {train} --batch-size 1", count, f"onnxtrain, {count} updates"),
+                steps=count,
+            )
+            for count in (50, 500)
+        ),
+        baseline="onnxtrain-50",
+        steps=50,
+        rounds=1,
+    ),
+    Row(
+        name="distilgpt2",
+        title="distilgpt2 under Trainer, 8 x 256 tokens, label smoothing",
+        contenders=(
+            _worker("onnxtrain", "ORTTrainer, with the loss", f"{_GPT2} --ours --with-loss"),
+            _worker("trainer", "Trainer", _GPT2),
+        ),
+        baseline="trainer",
+        steps=4,
+    ),
+    Row(
+        name="distilbert",
+        title="DistilBERT under Trainer, Banking77 in batches of 32",
+        contenders=(
+            _worker("onnxtrain", "ORTTrainer, with the loss", f"{_BERT} --ours --with-loss"),
+            _worker("trainer", "Trainer", _BERT),
+        ),
+        baseline="trainer",
+        steps=12,
+        warmup=2,
     ),
 )

@@ -33,6 +33,7 @@ def _section(row, results):
         *_failures(found),
         *_sittings(found),
         *_compilations(found),
+        *_exports(row, found),
         *_scores(found),
         *_loss_difference(row, found, results),
         *_shares_of_peak(row, found),
@@ -84,6 +85,14 @@ def _compilations(found):
                 f"{each.contender.label}: the passes that compiled, or loaded cached code, took "
                 f"{', '.join(f'{total:.0f}' for total in totals)} s by round, and are left out."
             )
+
+
+def _exports(row, found):
+    for each in found.values():
+        if "workers.trainer" in each.contender.command and each.contender.ours and each.step_seconds:
+            extra = [run["updates"][0]["seconds"] - each.step_seconds for run in each.runs]
+            seconds = ", ".join(f"{value:.0f}" for value in extra)
+            yield f"With its export, the first update takes {seconds} s longer, by round."
 
 
 def _scores(found):

@@ -38,6 +38,7 @@ class Workspace:
         self.folder = folder
         self._paths = {"python": sys.executable}
         self._paths |= {name: data / f"{name}.jsonl" for name in ("train", "valid")}
+        self._paths["banking"] = data.parent / "banking77" / "train.csv"
         (folder / "logs").mkdir(parents=True, exist_ok=True)
 
     def __getitem__(self, name):

@@ -13,6 +13,7 @@ VOCABULARY, CLASSES = 97, 3
 
 def _bert(kind, **options):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"max_position_embeddings": 32}
     sizes |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     return kind(tf.BertConfig(vocab_size=VOCABULARY, **{"num_hidden_layers": 1} | sizes | options))
 

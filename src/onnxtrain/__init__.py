@@ -5,6 +5,12 @@ The names in `__all__` are the public interface. The submodules are private.
 
 from importlib.metadata import version as _version
 
+from onnxtrain import versions as _versions
+
+# First, since a wrong version may break the imports. Not an error, so that `doctor` can run.
+_versions.warn_about("onnx")
+_versions.warn_about("onnxruntime")
+
 from onnxtrain.autodiff.custom import register_gradient
 from onnxtrain.errors import GradientError, OnnxTrainError
 from onnxtrain.runtime.differentiate import differentiate

@@ -31,6 +31,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.runtime.compute import Precision
 from onnxtrain.runtime.plan import parse_bytes
 from onnxtrain.tasks import gradient_check, inspection, trained
+from onnxtrain.tasks.doctor import examine
 from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language import exports
@@ -280,6 +281,18 @@ def check(
     else:
         reports.show_check(result)
     if not result["passed"]:
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: onnxtrain doctor")
+def doctor(as_json: AsJson = False) -> None:
+    """Check the installed packages, and try a gradient on each device."""
+    result = examine()
+    if as_json:
+        reports.show(result, as_json=True)
+    else:
+        reports.show_doctor(result)
+    if result["problems"]:
         raise typer.Exit(1)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 from contextlib import AbstractContextManager
 
-from onnxtrain import machine
+from onnxtrain import machine, versions
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.training.strategy import Parallel, Strategy
 
@@ -24,6 +24,7 @@ def strategy_for(mode: Parallel | None, device: str) -> AbstractContextManager[S
         raise OnnxTrainError(
             "--parallel needs PyTorch. Install the `distributed` extra (onnxtrain[distributed])."
         )
+    versions.require("torch")
     if not ranks:
         raise OnnxTrainError(f"--parallel needs a launcher. Start it as: {_LAUNCH} ...")
     from onnxtrain.distributed.launch import joined

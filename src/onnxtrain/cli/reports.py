@@ -33,6 +33,17 @@ def show(result: Mapping[str, Any], *, as_json: bool) -> None:
         _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in shown.items()})
 
 
+def show_doctor(result: Mapping[str, Any]) -> None:
+    facts = {key: result[key] for key in ("python", "system", "cores")}
+    packages = {
+        name: f"{each['version'] or 'not installed'} (supported: {each['supported']})"
+        for name, each in result["packages"].items()
+    }
+    devices = {f"device {name}": outcome for name, outcome in result["devices"].items()}
+    _table(facts | {"free memory": show_bytes(result["free_memory"])} | packages | devices)
+    console().print(Text(plain("\n".join(["", *(result["problems"] or ["All is well."])]))))
+
+
 def show_stages(result: Mapping[str, Any]) -> None:
     _table({key: result[key] for key in ("train", "loss", "optimizer")})
     for stage in result["stages"]:

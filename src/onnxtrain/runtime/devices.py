@@ -59,14 +59,18 @@ class Device:
 CPU = Device("cpu", f"CPU{_SUFFIX}")
 
 
+def available() -> dict[str, str]:
+    """The provider of each kind of device, plug-ins included."""
+    for kind in _PLUGINS:
+        _register(kind)
+    return _installed()
+
+
 def device_named(name: str) -> Device:
     """From `cpu`, `cuda:1` and the like. Under torchrun, `cuda` is the rank's own."""
     found = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", str(name).strip().lower())
     kind = found[1] if found else name
-    if kind in _PLUGINS:
-        _register(kind)
-    installed = {_kind_of(each): each for each in onnxruntime.get_available_providers()}
-    installed.pop("azure", None)  # It calls a service, and has no kernels.
+    installed = available() if kind in _PLUGINS else _installed()
     if found is None or kind not in installed:
         known = kind in map(_kind_of, onnxruntime.get_all_providers())
         remedy = _REMEDIES.get(kind, "Install a build of onnxruntime that has it")
@@ -115,6 +119,17 @@ def upload(value: Any, device: Device) -> Resident:
     else:
         there.update_inplace(value)
     return Resident(there, device)
+
+
+def _installed() -> dict[str, str]:
+    providers = {_kind_of(each): each for each in onnxruntime.get_available_providers()}
+    providers.pop("azure", None)  # It calls a service, and has no kernels.
+    return {
+        kind: provider
+        for kind, provider in providers.items()
+        # A plug-in is listed even where it has found no hardware.
+        if kind not in _PLUGINS or _plugged(provider)
+    }
 
 
 def _kind_of(provider: str) -> str:

@@ -53,10 +53,12 @@ class Engine:
         *,
         recompute: bool = False,
         device: str | Sequence[str] | None = None,
+        precision: Precision | None = None,
         call: Call = lambda module, /, *arguments, **keywords: module(*arguments, **keywords),
     ) -> None:
         self._module, self._options, self._call = module, options, call
         self._devices = None if device is None else Compute.named(device, "fp32").devices
+        self._precision = precision
         level = os.environ.get("ORTMODULE_MEMORY_OPT_LEVEL", "0")
         self._recompute = recompute or level not in ("", "0")
         self._variants: list[_Variant] = []
@@ -161,7 +163,7 @@ class Engine:
         devices = self._devices or (device_named(str(place)),)
         casts = torch.is_autocast_enabled(place.type)
         dtype = torch.get_autocast_dtype(place.type) if casts else like.dtype
-        return Compute(devices, _PRECISIONS.get(dtype, "fp32"))
+        return Compute(devices, self._precision or _PRECISIONS.get(dtype, "fp32"))
 
     def _recomputes(self) -> bool:
         asked = (

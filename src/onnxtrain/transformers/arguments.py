@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
+from onnxtrain import versions
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.torch import LogLevel
 
@@ -31,6 +32,8 @@ class ORTTrainingArguments(TrainingArguments):
                 f'`onnx_log_level` is "{self.onnx_log_level}". '
                 f"Use one of {', '.join(LogLevel.__members__)}."
             )
+        if self.deepspeed:
+            versions.require("deepspeed")
         super().__post_init__()
 
 

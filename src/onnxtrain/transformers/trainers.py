@@ -14,6 +14,7 @@ from torch.nn import functional
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
+from onnxtrain.runtime.compute import Precision
 from onnxtrain.torch import DebugOptions, LogLevel
 from onnxtrain.torch.engine import Engine, Ran
 
@@ -27,6 +28,13 @@ class ORTTrainer(Trainer):
     def engine(self) -> Ran | None:
         """What ran the last step: `"onnxruntime"` or `"pytorch"`."""
         return self._engines.last.ran if self._engines else None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        # On a CPU, Accelerate would ignore fp16 without a word.
+        if self.args.fp16 and accelerator.scaler is None and not self.is_deepspeed_enabled:
+            accelerator.native_amp, accelerator.scaler = True, torch.GradScaler("cpu")
 
     def training_step(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         # Here, since a subclass's own `compute_loss` need not call ours.
@@ -55,11 +63,15 @@ class ORTTrainer(Trainer):
     def _on_runtime(self, *, with_loss: bool) -> Iterator[None]:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if self._engines is None or self._engines.model is not model:
-            self._engines = _Engines(model, self._debug_options(), self._loss_inside)
+            self._engines = _Engines(model, self._debug_options(), self._loss_inside, self._precision())
         engines = self._engines
         engines.last = engines.with_loss if with_loss else engines.plain
         with engines.last.installed():
             yield
+
+    def _precision(self) -> Precision | None:
+        """Accelerate turns autocast on only inside the `forward` that the runtime replaces."""
+        return "fp16" if self.args.fp16 else "bf16" if self.args.bf16 else None
 
     def _debug_options(self) -> DebugOptions:
         args: Any = self.args
@@ -87,11 +99,11 @@ class ORTSeq2SeqTrainer(ORTTrainer, Seq2SeqTrainer):
 
 
 class _Engines:
-    def __init__(self, model: torch.nn.Module, options: DebugOptions, loss: Any) -> None:
+    def __init__(self, model: torch.nn.Module, options: DebugOptions, loss: Any, precision: Precision | None) -> None:
         self.model = model
-        self.last = self.plain = Engine(model, options)
+        self.last = self.plain = Engine(model, options, precision=precision)
         named = dataclasses.replace(options, onnx_prefix=f"{options.onnx_prefix or 'export'}_loss")
-        self.with_loss = Engine(model, named, call=loss)
+        self.with_loss = Engine(model, named, precision=precision, call=loss)
 
 
 @dataclass

@@ -1,0 +1,67 @@
+"""One rank of the stock trainer and then ours: ENGINE FOLDER. Rank 0 writes what they logged."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from trainers import logged, model_of, trainer_for
+
+from onnxtrain.runtime.stage import Stage
+
+ZERO3 = json.loads((Path(__file__).parents[1] / "examples/zero3.json").read_text())
+
+
+def options_for(engine):
+    if engine == "ddp":
+        return {"ddp_backend": "gloo"}
+    if engine == "fsdp2":
+        config = {"version": 2, "transformer_layer_cls_to_wrap": ["BertLayer"]}
+        return {"ddp_backend": "gloo", "fsdp": True, "fsdp_config": config}
+    stage = ZERO3["zero_optimization"] if engine == "zero3" else {"stage": int(engine[-1])}
+    return {"ddp_backend": "gloo", "deepspeed": ZERO3 | {"zero_optimization": stage}}
+
+
+def gathered(model):
+    """The numbers of whole parameters that this rank holds now."""
+    return sum(p.numel() for p in model.parameters() if type(p) is torch.nn.Parameter)
+
+
+def main(engine, folder):
+    result, seen = {}, []
+    for name, with_loss in (("stock", False), ("ours", False), ("ours with loss", True)):
+        model = model_of("bert sequence", num_hidden_layers=4)
+        result["parameters"] = gathered(model)
+        trainer = trainer_for(
+            "bert sequence",
+            Path(folder, name),
+            ours=name != "stock",
+            model=model,
+            max_steps=6,
+            use_module_with_loss=with_loss,
+            optim="adamw_torch",
+            **options_for(engine),
+        )
+        watch(trainer.model, seen)
+        trainer.train()
+        scores = trainer.evaluate()
+        result[name] = [*logged(trainer), *logged(trainer, "grad_norm"), scores["eval_loss"]]
+        result[f"{name} engine"] = getattr(trainer, "engine", None)
+        trainer.save_model()
+    if trainer.is_world_process_zero():
+        Path(folder, "result.json").write_text(json.dumps(result | {"gathered": max(seen)}))
+
+
+def watch(model, seen, originals=(Stage.forward, Stage.backward, torch.export.export)):
+    def watched(original):
+        def call(*arguments, **keywords):
+            seen.append(gathered(model))
+            return original(*arguments, **keywords)
+
+        return call
+
+    Stage.forward, Stage.backward, torch.export.export = map(watched, originals)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
