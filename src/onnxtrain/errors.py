@@ -12,6 +12,13 @@ class GradientError(OnnxTrainError):
     """A gradient cannot be computed, or would be cut off."""
 
 
+def plain(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(
+        ascii(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c < "\xa0" else c for c in text
+    )
+
+
 def listing(names: Iterable[str], most: int = 6) -> str:
     """A short comma-separated list for a message."""
     names = list(names)

@@ -61,6 +61,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
             yield file
         _flush(partial)
         partial.replace(path)
+        _flush_entries(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -76,10 +77,12 @@ def new_folder(path: Path) -> Iterator[Path]:
         for file in partial.rglob("*"):
             if file.is_file():
                 _flush(file)
+        _flush_entries(partial)
         if path.exists():
             shutil.rmtree(previous, ignore_errors=True)
             path.rename(previous)
         partial.rename(path)
+        _flush_entries(path.parent)
         shutil.rmtree(previous, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -88,6 +91,16 @@ def new_folder(path: Path) -> Iterator[Path]:
 def _sibling(path: Path, state: str) -> Path:
     path = path.absolute()
     return path.with_name(f".{path.name}.{state}")
+
+
+def _flush_entries(folder: Path) -> None:
+    """So that a new name survives a loss of power. Windows and some file systems cannot."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _flush(path: Path) -> None:

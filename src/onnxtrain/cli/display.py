@@ -11,16 +11,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.text import Text
 
 from onnxtrain.cli.profiles import profile_text
+from onnxtrain.errors import plain
 from onnxtrain.tasks.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 10
-
-
-def plain(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
-    return "".join(
-        ascii(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c < "\xa0" else c for c in text
-    )
 
 
 def console(*, stderr: bool = False) -> Console:

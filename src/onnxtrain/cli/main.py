@@ -10,7 +10,8 @@ from typer import Argument, Option
 
 import onnxtrain
 from onnxtrain.cli import reports, stages
-from onnxtrain.cli.display import Display, plain
+from onnxtrain.cli.display import Display
+from onnxtrain.cli.finetune import finetune
 from onnxtrain.cli.options import (
     Alpha,
     AsJson,
@@ -19,6 +20,7 @@ from onnxtrain.cli.options import (
     LoraTargets,
     Model,
     Rank,
+    Run,
     Scored,
     SkipBadRows,
     Subfolder,
@@ -27,7 +29,7 @@ from onnxtrain.cli.options import (
     Train,
 )
 from onnxtrain.cli.ranks import strategy_for
-from onnxtrain.errors import OnnxTrainError
+from onnxtrain.errors import OnnxTrainError, plain
 from onnxtrain.runtime.compute import Precision
 from onnxtrain.runtime.plan import parse_bytes
 from onnxtrain.tasks import gradient_check, inspection, trained
@@ -35,6 +37,7 @@ from onnxtrain.tasks.doctor import examine
 from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language import exports
+from onnxtrain.tasks.report.reporter import Reporter
 from onnxtrain.tasks.settings import Settings, TaskName
 from onnxtrain.training.schedules import Kind
 from onnxtrain.training.strategy import Parallel
@@ -44,6 +47,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    epilog="Example: onnxtrain finetune MODEL --data train.jsonl --output run",
 )
 
 
@@ -68,118 +72,7 @@ def _root(
         runpy.run_path(str(rules))
 
 
-@app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl --output run")
-def finetune(
-    model: Model,
-    data: Annotated[
-        str,
-        Option(
-            metavar="FILE", help="JSONL, CSV or TSV: chats, prompts, texts, or texts with labels."
-        ),
-    ],
-    output: Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")],
-    subfolder: Subfolder = None,
-    valid: Annotated[
-        str | None,
-        Option(
-            metavar="FILE|none", help="Rows to validate on. Default: a small share of the data."
-        ),
-    ] = None,
-    task: Annotated[TaskName | None, Option(help="Default: what the model is made for.")] = None,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    skip_bad_rows: SkipBadRows = False,
-    max_length: Annotated[
-        int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")
-    ] = None,
-    train: Train = None,
-    lora_targets: LoraTargets = None,
-    rank: Rank = Settings.rank,
-    alpha: Alpha = Settings.alpha,
-    steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
-    epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate. Default: by task.")] = None,
-    schedule: Annotated[Kind, Option(help="How the learning rate falls.")] = Settings.schedule,
-    warmup: Annotated[
-        int | None, Option(min=0, help="Updates of warm-up. Default: 5%, or none if constant.")
-    ] = None,
-    label_smoothing: Annotated[
-        float, Option(help="The share of each target spread over all tokens.")
-    ] = Settings.label_smoothing,
-    batch_size: Annotated[
-        int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")
-    ] = None,
-    no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
-    seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,
-    save_every: Annotated[
-        int, Option(min=1, help="Updates between checkpoints.")
-    ] = Settings.save_every,
-    max_memory: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="A limit such as 500MB or 2GB. Default: what is free."),
-    ] = None,
-    device: Annotated[
-        str,
-        Option(metavar="NAMES", help="cpu, cuda, webgpu... Commas give each a part of the model."),
-    ] = Settings.device,
-    precision: Annotated[
-        Precision, Option(help="Of products and saved activations. Weights stay in fp32.")
-    ] = Settings.precision,
-    parallel: Annotated[
-        Parallel | None, Option(help="How the ranks that torchrun starts divide the work.")
-    ] = None,
-    profile: Annotated[
-        bool, Option("--profile", help="Print the first steps' time by stage and operator.")
-    ] = False,
-    resume: Annotated[
-        bool, Option("--resume", help="Continue RUN if it has a checkpoint, else start.")
-    ] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Show what would be trained, and write nothing.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Fine-tune a model, and write a folder that deploys to RUN/model."""
-    settings = Settings(
-        model=model,
-        data=data,
-        subfolder=subfolder,
-        valid=valid,
-        task=task,
-        text_column=text_column,
-        label_column=label_column,
-        skip_bad_rows=skip_bad_rows,
-        max_length=max_length,
-        train=train,
-        lora_targets=lora_targets,
-        rank=rank,
-        alpha=alpha,
-        steps=steps,
-        epochs=epochs,
-        lr=lr,
-        schedule=schedule,
-        warmup=warmup,
-        label_smoothing=label_smoothing,
-        batch_size=batch_size,
-        shuffle=not no_shuffle,
-        seed=seed,
-        save_every=save_every,
-        max_memory=None if max_memory is None else parse_bytes(max_memory),
-        device=device,
-        precision=precision,
-    )
-    with strategy_for(parallel, device) as strategy, Display(silent=not strategy.leads) as display:
-        job = Finetune(
-            settings, output, display, strategy, resume=resume, overwrite=overwrite, profile=profile
-        )
-        result = job.plan() if dry_run else job.run()
-    if result is None or not strategy.leads:
-        return
-    if dry_run and not as_json:
-        reports.show_plan(result)
-    else:
-        reports.show(result, as_json=as_json)
+app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl --output run")(finetune)
 
 
 @app.command(epilog="Example: onnxtrain evaluate run --data test.jsonl")
@@ -232,7 +125,7 @@ def generate(
 
 @app.command(epilog="Example: onnxtrain export run --format peft")
 def export(
-    run: Annotated[Path, Argument(metavar="RUN", help="The --output of a finetune.")],
+    run: Run,
     form: Annotated[
         exports.Format,
         Option("--format", help="A switchable .onnx_adapter, a PEFT adapter, or merged weights."),
@@ -248,6 +141,15 @@ def export(
     with Display() as display:
         result = exports.export(trained.TrainedRun(run, base, display), form, output, data, display)
     reports.show(result, as_json=as_json)
+
+
+@app.command(epilog="Example: onnxtrain report run")
+def report(run: Run, base: Base = None, as_json: AsJson = False) -> None:
+    """Write RUN/report.html again, as the run stands."""
+    with Display() as display:
+        opened = trained.TrainedRun(run, base, display)
+        path = Reporter(opened.folder, "html", display).finish(opened.findings)
+    reports.show({"report": path}, as_json=as_json)
 
 
 @app.command(epilog="Example: onnxtrain inspect model.onnx")

@@ -10,6 +10,7 @@ Target = Annotated[
     str,
     Argument(metavar="RUN|MODEL", help="A run, to compare its base and tuned models; or a model."),
 ]
+Run = Annotated[Path, Argument(metavar="RUN", help="The --output of a finetune.")]
 Subfolder = Annotated[str | None, Option(metavar="PATH", help="The model's place inside MODEL.")]
 Base = Annotated[
     str | None,

@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.text import Text
 
-from onnxtrain.cli.display import console, plain
-from onnxtrain.errors import listing
+from onnxtrain.cli.display import console
+from onnxtrain.errors import listing, plain
 from onnxtrain.runtime.plan import show_bytes
 
 _LABELS = {

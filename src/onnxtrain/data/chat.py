@@ -49,7 +49,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, tools=tools, documents=None, add_generation_prompt=prompt
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise BadRowError(
                 f"the model's chat template refuses it ({error}). Fix the row"
             ) from None
@@ -64,7 +64,8 @@ class ChatTemplate:
         """
         text, spans = self.render(messages, tools), []
         for index, message in enumerate(messages):
-            if message["role"] != "assistant":
+            self._require_rendered(text, messages, index, tools)
+            if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             blank = {**message, "content": _MARKER}
             blank.pop("tool_calls", None)
@@ -83,6 +84,19 @@ class ChatTemplate:
                 end = found + len(self.end_marker)
             spans.append((start, end))
         return text, spans
+
+    def _require_rendered(
+        self, text: str, messages: Sequence[Message], index: int, tools: Any
+    ) -> None:
+        """Many templates pass over a role or a tool call that they do not know."""
+        message, changes = messages[index], {}
+        if message["content"].strip() not in text:
+            changes[f"a {message['role']} turn"] = message | {"content": _MARKER}
+        if "tool_calls" in message:
+            changes["tool calls"] = {key: v for key, v in message.items() if key != "tool_calls"}
+        for what, changed in changes.items():
+            if self.render([*messages[:index], changed, *messages[index + 1 :]], tools) == text:
+                raise BadRowError(f"the model's chat template leaves out {what}. Fix the row")
 
     def _find_end_marker(self, special_tokens: Sequence[str]) -> str:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]

@@ -1,34 +1,34 @@
 """The rows of a file, for a language model."""
 
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxtrain.data.examples import COLUMNS
 from onnxtrain.data.records import BadRowError
-from onnxtrain.data.store import Store
+from onnxtrain.data.store import Files, Store
 from onnxtrain.data.tokenizer import Row
 
 
 class Dataset(Store):
     def __init__(
         self,
-        path: Path,
+        files: Files,
         tokenize: Callable[[dict[str, Any]], Row],
         *,
         max_length: int,
         vocabulary: int,
         skip_bad_rows: bool,
-        columns: Collection[str] = ("prompt", "completion", "text"),
+        columns: Collection[str] = COLUMNS,
     ) -> None:
-        super().__init__(path)
+        super().__init__(files)
 
         def parse(fields: dict[str, Any]) -> Row:
             return _checked(tokenize(fields), vocabulary)
 
         emptied = f"skipped, with no answer in the first {max_length} tokens; raise --max-length"
-        for line, row in self._parsed(columns, parse, skip_bad_rows):
+        for line, row in self._parsed(columns, parse, skip_bad_rows, prose=True):
             if not row.supervised[:max_length].any():
                 self._count(line, emptied)
                 continue

@@ -2,68 +2,55 @@
 
 from typing import Any
 
-from onnxtrain.data.chat import Message
-from onnxtrain.data.records import BadRowError, tidy, tidy_keys
+from onnxtrain.data import conversations
+from onnxtrain.data.conversations import text_of
+from onnxtrain.data.records import BadRowError, tidy
 from onnxtrain.data.tokenizer import Row, Tokenizer
 from onnxtrain.errors import listing
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TURNS = ("messages", "conversations", "conversation")
+_PAIRS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
+"""Each name for a question, with those for its answer."""
+COLUMNS = (*_TURNS, *_PAIRS, "completion", "response", "output", "text")
 
 
 def tokenize(fields: dict[str, Any], tokenizer: Tokenizer, text_column: str | None) -> Row:
     if text_column is not None:
-        return tokenizer.text(_text(fields, tidy(text_column)))
-    # Tables saved as JSONL give every row every column, with null where it does not apply.
-    present = {key for key, value in fields.items() if value is not None}
-    if "messages" in present:
-        return tokenizer.conversation(_messages(fields["messages"]), fields.get("tools"))
-    if {"prompt", "completion"} <= present or (
-        {"prompt", "completion"} & present and "text" not in present
-    ):
-        return tokenizer.completion(
-            _text(fields, "prompt", blank=True), _text(fields, "completion")
-        )
-    if "text" in present:
-        return tokenizer.text(_text(fields, "text"))
+        return tokenizer.text(text_of(fields, tidy(text_column)))
+    # A table gives every row every column, with nothing where it does not apply.
+    present = {key for key, value in fields.items() if value is not None and value != ""}
+    if key := next(filter(present.__contains__, _TURNS), None):
+        return _conversation(conversations.turns_of(fields, key), fields, tokenizer)
+    pairs = [(asked, answer) for asked, answers in _PAIRS.items() for answer in answers]
+    whole = [pair for pair in pairs if pair[0] in fields and pair[1] in present]
+    halves = [] if "text" in present else [p for p in pairs if present.intersection(p)]
+    if chosen := [pair for pair in whole if pair[0] in present] or halves:
+        return _exchange(fields, *chosen[0], tokenizer)
+    if "text" in fields:
+        return tokenizer.text(text_of(fields, "text"))
     raise BadRowError(
         f"the row has {listing(sorted(present)) or 'nothing'}, but it needs "
-        '"messages", "prompt" with "completion", or "text". Rename its keys'
+        '"messages", "conversations", "prompt" with "completion", "instruction" with "output", '
+        'or "text". Rename its keys'
     )
 
 
-def _text(fields: dict[str, Any], key: str, *, blank: bool = False) -> str:
-    value = fields.get(key)
-    if value is None:
-        raise BadRowError(f'"{key}" is missing. Add it')
-    if not isinstance(value, str):
-        raise BadRowError(f'"{key}" is not a string. Put it in quotes')
-    if not blank and not value.strip():
-        raise BadRowError(f'"{key}" is empty, so there is nothing to learn from it. Fill it in')
-    return value
+def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer) -> Row:
+    if isinstance(fields.get(asked), list):  # Both are then turns, and only the answer's count.
+        before = [turn | {"weight": 0} for turn in conversations.turns_of(fields, asked)]
+        return _conversation(before + conversations.turns_of(fields, answered), fields, tokenizer)
+    parts = [text_of(fields, asked, blank=True)]
+    parts += [text_of(fields, key, blank=True) for key in ("input", "context") if fields.get(key)]
+    question, answer = "\n\n".join(filter(None, parts)), text_of(fields, answered)
+    if not tokenizer.has_template and not fields.get("system") and not fields.get("history"):
+        return tokenizer.completion(question + "\n\n" * (asked == "instruction"), answer)
+    turns = conversations.from_pairs(fields.get("history") or [], question, answer)
+    return _conversation(turns, fields, tokenizer)
 
 
-def _messages(value: Any) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise BadRowError('"messages" is not a list of objects with "role" and "content". Fix it')
-    messages = [_message(tidy_keys(each), number) for number, each in enumerate(value, 1)]
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadRowError(
-            '"messages" has no assistant turn, so there is nothing to learn from it. Add one'
-        )
-    return messages
-
-
-def _message(fields: dict[str, Any], number: int) -> Message:
-    role = str(fields.get("role")).strip().lower()
-    if role not in _ROLES:
-        raise BadRowError(
-            f'message {number} has the role "{fields.get("role")}". Use one of {listing(_ROLES)}'
-        )
-    message = {key: value for key, value in fields.items() if value is not None}
-    if message.get("tool_calls"):
-        message.setdefault("content", "")
-    try:
-        _text(message, "content", blank=role != "assistant" or bool(message.get("tool_calls")))
-    except BadRowError as error:
-        raise BadRowError(f"in message {number}, {error}") from None
-    return message | {"role": role}
+def _conversation(turns: list[dict[str, Any]], fields: dict[str, Any], tokenizer: Tokenizer) -> Row:
+    if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in turns):
+        raise BadRowError("it has no assistant turn, so there is nothing to learn from it. Add one")
+    if fields.get("system") and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": text_of(fields, "system", blank=True)}, *turns]
+    return tokenizer.conversation(turns, conversations.unpacked(fields.get("tools")) or None)

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from onnxtrain.data.records import BadRowError, tidy
-from onnxtrain.data.store import Store
+from onnxtrain.data.store import Files, Store
 from onnxtrain.data.tokenizer import encode
 from onnxtrain.errors import OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
@@ -29,7 +28,7 @@ class Labelled(Store):
 
     def __init__(
         self,
-        path: Path,
+        files: Files,
         tokenizer: tokenizers.Tokenizer,
         *,
         text_column: str | None,
@@ -37,7 +36,7 @@ class Labelled(Store):
         classes: Collection[str] | None,
         skip_bad_rows: bool,
     ) -> None:
-        super().__init__(path)
+        super().__init__(files)
         self._asked = text_column and tidy(text_column), label_column and tidy(label_column)
         self._columns: tuple[str, str] | None = None
         self._classes = classes
@@ -61,7 +60,7 @@ class Labelled(Store):
         for label in codes:
             spellings.setdefault(label.casefold(), []).append(label)
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
-            self.notices.append(f"{path}: these count as separate labels: {listing(alike, 3)}.")
+            self.notices.append(f"{self._path}: these count as separate labels: {listing(alike, 3)}.")
 
     def __getitem__(self, index: int) -> Example:
         numbers = self._read(index)

@@ -4,24 +4,29 @@ import array
 import hashlib
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from onnxtrain.data.records import BadRowError, read_rows
-from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.data.formats import read_rows
+from onnxtrain.data.records import BadRowError
+from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
 
 Parsed = TypeVar("Parsed")
+Files = Path | Sequence[Path]
+
+_LINES_NAMED = 3
 
 
 class Store:
-    """Reads and checks a whole file. `notices` counts every row that was cut or left out."""
+    """Reads and checks whole files. `notices` counts every row that was cut or left out."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, files: Files) -> None:
+        self._paths = [files] if isinstance(files, Path) else files
+        self._path = self._paths[0]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets = array.array("q", [0])
@@ -38,23 +43,30 @@ class Store:
         return len(self._offsets) - 1
 
     def _parsed(
-        self, columns: Collection[str], parse: Callable[[dict[str, Any]], Parsed], skip_bad: bool
+        self,
+        columns: Collection[str],
+        parse: Callable[[dict[str, Any]], Parsed],
+        skip_bad: bool,
+        *,
+        prose: bool = False,
     ) -> Iterator[tuple[int, Parsed]]:
         """Each good row with its line number, for the caller to `_add` or to `_count`."""
-        for row in read_rows(self._path, columns, self.notices.append):
-            try:
-                yield row.number, parse(row.fields())
-            except BadRowError as error:
-                if not skip_bad:
-                    raise OnnxTrainError(
-                        f"{self._path}, line {row.number}: {error}, or pass --skip-bad-rows."
-                    ) from None
-                self._count(row.number, "skipped as bad")
-        self.notices += [
-            f"{self._path}: {len(lines)} row{'s' * (len(lines) > 1)} {what} "
-            f"(line {listing(map(str, lines), 3)})."
-            for what, lines in sorted(self._outcomes.items(), reverse=True)
-        ]
+        for path in self._paths:
+            self._path, self._outcomes = path, {}
+            for row in read_rows(path, columns, self.notices.append, prose=prose):
+                try:
+                    yield row.number, parse(row.fields())
+                except BadRowError as error:
+                    if not skip_bad:
+                        raise OnnxTrainError(
+                            f"{path}, {row.unit} {row.number}: {error}, or pass --skip-bad-rows."
+                        ) from None
+                    self._count(row.number, "skipped as bad")
+            for what, lines in sorted(self._outcomes.items(), reverse=True):
+                named = ", ".join(map(str, lines[:_LINES_NAMED]))
+                rest = f" and {len(lines) - _LINES_NAMED} more" * (len(lines) > _LINES_NAMED)
+                count = f"{len(lines)} row{'s' * (len(lines) > 1)}"
+                self.notices.append(f"{path}: {count} {what} ({row.unit} {named}{rest}).")
         if not len(self):
             remedies = self.notices or ["Add some."]
             raise OnnxTrainError("\n".join([f"{self._path} has no rows to learn from.", *remedies]))

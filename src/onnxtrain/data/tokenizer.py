@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from onnxtrain.data.chat import ChatTemplate, Message, Span
-from onnxtrain.data.records import BadRowError
+from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, BadRowError
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import read_json
 from onnxtrain.graph.storage import Array
@@ -44,10 +44,14 @@ class Tokenizer:
         if self._template and self._template.end_marker in added:
             self.stop_ids.append(added[self._template.end_marker])
 
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
     def conversation(self, messages: Sequence[Message], tools: Any = None) -> Row:
         if self._template is None:
             raise BadRowError(
-                'it has "messages", but the model has no chat template. '
+                'it is a conversation, but the model has no chat template. '
                 'Use "prompt" and "completion", or "text"'
             )
         # The template writes its own start token, so the tokenizer must not add another.
@@ -102,6 +106,8 @@ def load_backend(folder: Path) -> tokenizers.Tokenizer:
 
 
 def encode(backend: tokenizers.Tokenizer, text: str, *, special: bool) -> tokenizers.Encoding:
+    if len(text) > LONGEST_ROW:
+        raise BadRowError(TOO_LONG)
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -15,7 +15,7 @@ from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
-from onnxtrain.graph import mapping
+from onnxtrain.graph import limits, mapping
 from onnxtrain.graph.libraries import RULED
 
 Array = NDArray[Any]
@@ -46,6 +46,7 @@ def load_proto(proto: onnx.ModelProto, origin: Path | None) -> ir.Model:
 def _opened(loaded: ir.Model, origin: Path | None) -> ir.Model:
     if origin:
         loaded.meta["origin"] = origin
+    limits.require_within_limits(loaded)
     flatten(loaded, keep=RULED)
     weights = _WeightReader(origin)
     for graph in loaded.graphs():
@@ -120,7 +121,9 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise OnnxTrainError(
             f"{path}: {error.strerror}. Give the path of an .onnx file."
         ) from error
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise OnnxTrainError(f"{path} {limits.TOO_DEEP}") from error
         proto = onnx.ModelProto()
     # The opsets are stored last, so a file that was cut between two fields lacks them.
     if not proto.HasField("graph") or not proto.opset_import:

@@ -144,6 +144,16 @@ def _off_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:
     return {value.name for value, memory in pairs if memory and memory.name != "Cpu"}
 
 
+def shrink_arena() -> None:
+    """Give back to the system what the shared arena holds and nothing uses."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> copy (bool x) => (bool y) {y = Identity(x)}'
+    )
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    CPU.open(model.SerializeToString(), _options()).run(None, {"x": np.array(True)}, options)
+
+
 def runtime_message(error: Exception) -> str:
     """The runtime's message, without its status code and C++ source locations."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))

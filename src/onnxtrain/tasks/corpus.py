@@ -10,11 +10,15 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from onnxtrain.data.batches import hold_out
+from onnxtrain.data.formats import Split, files_of
+from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.settings import Settings
 
 Item = TypeVar("Item", covariant=True)
+
+_SLOW_BYTES = 10**7
 
 
 class Rows(Protocol[Item]):
@@ -58,7 +62,7 @@ class Corpus(Generic[Item]):
     """Reads a run's files on first use."""
 
     def __init__(
-        self, settings: Settings, read: Callable[[Path], Rows[Item]], observer: Observer
+        self, settings: Settings, read: Callable[[list[Path]], Rows[Item]], observer: Observer
     ) -> None:
         self._settings, self._read, self._observer = settings, read, observer
 
@@ -71,7 +75,9 @@ class Corpus(Generic[Item]):
         if self._settings.valid == "none":
             return None
         if self._settings.valid is not None:
-            return self.read(Path(self._settings.valid))
+            return self.read(Path(self._settings.valid), "valid")
+        if self._has_own_validation:
+            return self.read(Path(self._settings.data), "valid")
         if not self._split[1]:
             self._observer.notify(
                 "There are too few rows to hold any out. Pass --valid to validate."
@@ -83,16 +89,30 @@ class Corpus(Generic[Item]):
         """No row has more tokens."""
         return max(rows.dataset.longest for rows in (self.train, self.valid) if rows)
 
-    def read(self, path: Path) -> Selection[Item]:
-        dataset = self._read(path)
+    def read(self, path: Path, *splits: Split) -> Selection[Item]:
+        """From a folder, the first of the splits that it has. The default is for scoring."""
+        splits = splits or ("test", "valid")
+        files = next(filter(None, (files_of(path, split) for split in splits)), None)
+        if files is None:
+            raise OnnxTrainError(
+                f"{path} has no file named like {splits[0]}.jsonl or {splits[0]}.csv. "
+                "Rename one, or give its path."
+            )
+        if path.is_dir() or (path.is_file() and path.stat().st_size > _SLOW_BYTES):
+            self._observer.notify(f"Reading {listing(map(str, files), 3)}.")
+        dataset = self._read(files)
         for notice in dataset.notices:
             self._observer.notify(notice)
         return Selection(dataset, np.arange(len(dataset)))
 
+    @property
+    def _has_own_validation(self) -> bool:
+        return (data := Path(self._settings.data)).is_dir() and bool(files_of(data, "valid"))
+
     @functools.cached_property
     def _split(self) -> tuple[Selection[Item], Selection[Item]]:
-        whole = self.read(Path(self._settings.data))
+        whole = self.read(Path(self._settings.data), "train")
         kept, held = whole.indices, whole.indices[:0]
-        if self._settings.valid is None:
+        if self._settings.valid is None and not self._has_own_validation:
             kept, held = hold_out(len(whole), self._settings.seed)
         return Selection(whole.dataset, kept), Selection(whole.dataset, held)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,11 @@ from onnxtrain.tasks.detect import detect
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.task import LanguageTask
+from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.report.findings import Findings, find
+from onnxtrain.tasks.report.reporter import Reporter, ReportTo
+from onnxtrain.tasks.report.summary import summarise
 from onnxtrain.tasks.sameness import differences, require_resumable
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.tasks.task import Task, validate
@@ -44,10 +49,12 @@ class Finetune:
         resume: bool = False,
         overwrite: bool = False,
         profile: bool = False,
+        report_to: ReportTo = "html",
     ) -> None:
         if resume and overwrite:
             raise OnnxTrainError("--resume keeps a run and --overwrite discards it. Pass one.")
         self._folder, self._observer, self._strategy = RunFolder(output), observer, strategy
+        self._reporter = Reporter(self._folder, report_to, observer)
         self._may_exist = resume or overwrite
         self._earlier, date = strategy.from_leader(lambda: self._look_at_folder(resume))
         settings = _anchored(settings)
@@ -106,8 +113,16 @@ class Finetune:
             self._strategy.drop_gradients()
             self._strategy.from_leader(self._write)
             self._validate(self._steps)
+            report = self._strategy.from_leader(lambda: self._reporter.finish(self._findings))
             memory = self._strategy.from_all([machine.peak_bytes(), state_bytes]).astype(int)
-            return self._summary(*memory.T.tolist()) if self._strategy.leads else None
+            if not self._strategy.leads:
+                return None
+            summary = summarise(self._folder, self._steps, *memory.T.tolist())
+            if summary["peak_memory"] > (self._settings.max_memory or math.inf):
+                took = show_bytes(summary["peak_memory"])
+                self._observer.notify(f"The run went over --max-memory: it took {took}.")
+            profile = {"profile": self._profiler.result} if self._profiler else {}
+            return summary | {"report": report} | profile
 
     def _look_at_folder(self, resume: bool) -> tuple[dict[str, Any] | None, str]:
         """The description of the run to resume, and the run's date."""
@@ -135,6 +150,7 @@ class Finetune:
         self._observer.begin("Training", self._steps, done)
         done = loop.run(done, self._steps, self._report)
         if done < self._steps:
+            strategy.from_leader(self._reporter.finish)
             raise OnnxTrainError(
                 f"Stopped after step {done}, which is saved. Add --resume to continue."
             )
@@ -205,10 +221,13 @@ class Finetune:
             if self._earlier and (saved := checkpoints.latest(folder.checkpoints, notify)):
                 require_resumable(folder.path, self._earlier, description, saved.step, notify)
                 folder.begin(description, saved.metrics_bytes)
-                return saved.step
-            folder.clear()
-            folder.begin(description, 0)
-            return 0
+            else:
+                if self._earlier:
+                    checkpoints.set_aside(folder.checkpoints, notify)
+                folder.clear()
+                folder.begin(description, 0)
+            self._reporter.begin()
+            return saved.step if saved else 0
 
         if done := self._strategy.from_leader(open_folder):
             state.restore(saved)
@@ -228,7 +247,7 @@ class Finetune:
 
     def _log(self, record: dict[str, Any]) -> None:
         if self._strategy.leads:
-            self._folder.log(record)
+            self._reporter.log(record)
 
     def _validate(self, step: int) -> None:
         if self._valid:
@@ -237,27 +256,10 @@ class Finetune:
             shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
             self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
 
-    def _summary(self, peaks: list[int], states: list[int]) -> dict[str, Any]:
-        records = self._folder.records()
-        updates = [record for record in records if "loss" in record]
-        validations = [record for record in records if "valid_loss" in record] or [{}]
-        before, after = validations[0], validations[-1]
-        seconds = sum(update["seconds"] for update in updates)
-        peak, limit = max(peaks), self._settings.max_memory
-        if limit and peak > limit:
-            self._observer.notify(f"The run went over --max-memory: it took {show_bytes(peak)}.")
-        return {
-            "model": str(self._folder.model),
-            "steps": self._steps,
-            "loss": updates[-1]["loss"] if updates else None,
-            **{f"{name}_before": score for name, score in before.items() if name != "step"},
-            **{name: score for name, score in after.items() if name != "step"},
-            "tokens_per_second": sum(update["tokens"] for update in updates) / (seconds or 1),
-            "peak_memory": peak,
-            "peak_memory_by_rank": peaks,
-            "state_by_rank": states,
-            **({"profile": self._profiler.result} if self._profiler else {}),
-        }
+    def _findings(self) -> Findings:
+        models = ModelFolder(self._graph), ModelFolder.at(self._folder.model)
+        rows, held_out = self._valid or self._train, bool(self._valid)
+        return find(self._settings, *models, rows, self._observer, held_out=held_out)
 
 
 def _anchored(settings: Settings) -> Settings:

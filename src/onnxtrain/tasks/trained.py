@@ -20,6 +20,8 @@ from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.generate import Generator
 from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.report.findings import Findings, find
+from onnxtrain.tasks.report.reporter import UNFINISHED
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.training import checkpoints
 from onnxtrain.training.run_folder import RunFolder
@@ -67,7 +69,7 @@ class TrainedRun:
         checkpoint = checkpoints.latest(self.folder.checkpoints, self._observer.notify)
         if checkpoint is None:
             raise OnnxTrainError(
-                f"{self.folder.path} has no checkpoint. Continue it with --resume."
+                f"{self.folder.path} has no whole checkpoint. Continue it with --resume."
             )
         if checkpoint.step < self._description["steps"]:
             self._observer.notify(f"The run is unfinished, so this uses step {checkpoint.step}.")
@@ -78,6 +80,20 @@ class TrainedRun:
             self.settings, self.base, vocabulary, self.date, self._observer
         )
         return self.validation(corpus, data)
+
+    def findings(self) -> Findings:
+        """As at the end of the run, but with no limit on memory."""
+        if not self.folder.model.exists():
+            return UNFINISHED
+        settings, observer = dataclasses.replace(self.settings, max_memory=None), self._observer
+        corpus: Corpus[Any]
+        if settings.task == "classify":
+            base, corpus = self.tuned, classify.shipped_corpus(Encoder(self.tuned), settings, observer)
+        else:
+            base, vocabulary = self.base.folder, CausalLM(self.base).vocabulary
+            corpus = language.corpus_for(settings, self.base, vocabulary, self.date, observer)
+        valid = self.validation(corpus, None)
+        return find(settings, base, self.tuned, valid or corpus.train, observer, held_out=bool(valid))
 
     def validation(self, corpus: Corpus[Item], data: Path | None) -> Selection[Item] | None:
         """The rows of `data`, or else the run's own validation rows if they are still there."""

@@ -1,7 +1,9 @@
 """Checkpoints: folders of safetensors and JSON that appear whole or not at all."""
 
+import itertools
 import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,11 +52,14 @@ def save(
     target = _path(folder, step)
     with new_folder(target) as partial:
         files = {kind: list(_write(partial, kind, arrays)) for kind, arrays in groups.items()}
-        state = {"step": step, "metrics_bytes": metrics_bytes, "files": files}
+        sums = {name: _checksum(partial / name) for names in files.values() for name in names}
+        state = {"step": step, "metrics_bytes": metrics_bytes, "files": files, "crc32": sums}
         write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **state})
     # Any later one is damaged, or the run would have resumed from it.
     for old in [path for path in _newest_first(folder) if path <= target][_KEPT:]:
         shutil.rmtree(old)
+    for leftover in folder.glob(".step-*"):  # From a run that was killed while it saved.
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def at(folder: Path, step: int) -> Checkpoint:
@@ -62,18 +67,25 @@ def at(folder: Path, step: int) -> Checkpoint:
 
 
 def latest(folder: Path, notify: Callable[[str], None]) -> Checkpoint | None:
-    """The newest checkpoint that can be read, or None if there has never been one."""
-    paths = _newest_first(folder)
-    for path in paths:
+    """The newest checkpoint that is whole, if any is."""
+    for path in _newest_first(folder):
         try:
-            return _load(path)
+            return _load(path, verify=True)
         except NewerFormatError:
             raise
-        except (OnnxTrainError, OSError, KeyError, safetensors.SafetensorError) as error:
+        except (OnnxTrainError, OSError, safetensors.SafetensorError) as error:
             notify(f"{path} is damaged, and was passed over: {error}")
-    if paths:
-        raise OnnxTrainError(f"No checkpoint in {folder} can be read. Restore one, or start anew.")
+        except (LookupError, TypeError, ValueError, AttributeError):
+            notify(f"{path} is damaged, and was passed over: its state.json is incomplete.")
     return None
+
+
+def set_aside(folder: Path, notify: Callable[[str], None]) -> None:
+    """Keep checkpoints that cannot be read from being removed when the run starts again."""
+    if _newest_first(folder):
+        names = (folder.with_name(f"{folder.name}-damaged-{n}") for n in itertools.count(1))
+        folder.rename(aside := next(name for name in names if not name.exists()))
+        notify(f"No checkpoint can be read, so the run starts again. They are kept in {aside}.")
 
 
 def _write(folder: Path, kind: str, arrays: Iterable[tuple[str, Array]]) -> Iterator[str]:
@@ -96,8 +108,13 @@ def _write(folder: Path, kind: str, arrays: Iterable[tuple[str, Array]]) -> Iter
         yield path.name
 
 
-def _load(path: Path) -> Checkpoint:
+def _load(path: Path, *, verify: bool = False) -> Checkpoint:
     state = read_versioned(path / "state.json", FORMAT_VERSION)
+    if _path(path.parent, state["step"]) != path or not isinstance(state["metrics_bytes"], int):
+        raise ValueError(path)
+    for name in itertools.chain(*state["files"].values()) if verify else ():
+        if _checksum(path / Path(name).name) != state["crc32"][name]:
+            raise OnnxTrainError(f"{name} is not as it was written.")
     parameters, optimizer = (
         dict(pair for name in state["files"][kind] for pair in _mapped(path / Path(name).name))
         for kind in ("parameters", "optimizer")
@@ -116,6 +133,14 @@ def _mapped(path: Path) -> Iterator[tuple[str, Array]]:
         entry = header[name]
         stored = contents[start:][slice(*entry["data_offsets"])]
         yield name, stored.view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def _path(folder: Path, step: int) -> Path:

@@ -21,6 +21,8 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.report = path / "report.html"
+        self.events = path / "tensorboard"
         self._description = path / "run.json"
         self._metrics = path / "metrics.jsonl"
 
@@ -59,9 +61,10 @@ class RunFolder:
             yield
 
     def clear(self) -> None:
-        for folder in (self.checkpoints, self.model):
+        for folder in (self.checkpoints, self.model, self.events):
             if folder.exists():
                 shutil.rmtree(folder)
+        self.report.unlink(missing_ok=True)
 
     def begin(self, description: dict[str, Any], metrics_bytes: int) -> None:
         """Record the run, and drop from the log whatever came after the checkpoint."""
@@ -75,7 +78,7 @@ class RunFolder:
 
     def records(self) -> list[dict[str, Any]]:
         records = []
-        for line in self._metrics.read_bytes().splitlines():
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             with contextlib.suppress(ValueError):  # A line may have been cut by hand.
                 records.append(json.loads(line))
         return records

@@ -135,8 +135,8 @@ class ClassifyTask:
         sums, slopes = _judge(outputs[LOGITS], labels, smoothing)
         return sums, {LOGITS: (share * slopes).astype(outputs[LOGITS].dtype)} if share else {}
 
-    def _read(self, path: Path) -> Labelled:
-        return read_labelled(self._encoder, self.settings, self._classes, path)
+    def _read(self, files: list[Path]) -> Labelled:
+        return read_labelled(self._encoder, self.settings, self._classes, files)
 
     def _choose_classes(self, model: ir.Model) -> list[str]:
         """Keep the model's own head if it has the data's labels. Returns a new head's weights."""
@@ -177,11 +177,11 @@ def classes_of(encoder: Encoder) -> list[str]:
 
 
 def read_labelled(
-    encoder: Encoder, settings: Settings, classes: Sequence[str] | None, path: Path
+    encoder: Encoder, settings: Settings, classes: Sequence[str] | None, files: list[Path]
 ) -> Labelled:
     assert settings.max_length is not None
     return Labelled(
-        path,
+        files,
         encoder.tokenizer(settings.max_length),
         text_column=settings.text_column,
         label_column=settings.label_column,
@@ -206,12 +206,19 @@ def score_shipped(
     encoder: Encoder, rows: Selection[Example], observer: Observer
 ) -> dict[str, float]:
     """On the stock runtime, as the model would be deployed."""
-    session, classes, sums = Session(encoder.folder.graph), classes_of(encoder), np.zeros(2)
+    sums = sum(np.array(_judge(*each, 0.0)[0]) for each in shipped_logits(encoder, rows, observer))
+    return dict(zip(ClassifyTask.scores, (np.array(sums) / len(rows)).tolist(), strict=True))
+
+
+def shipped_logits(
+    encoder: Encoder, rows: Selection[Example], observer: Observer
+) -> Iterator[tuple[Array, Array]]:
+    """Logits and true classes for a few rows at a time, in no particular order."""
+    session, classes = Session(encoder.folder.graph), classes_of(encoder)
     for group in rows.groups(_SCORED_TOGETHER, "Scoring", observer):
         labels = _numbers(group, classes)
         for places, feeds in encoder.slices([row.ids for row in group]):
-            sums += _judge(session.run(feeds)[LOGITS], labels[places], 0.0)[0]
-    return dict(zip(ClassifyTask.scores, (sums / len(rows)).tolist(), strict=True))
+            yield session.run(feeds)[LOGITS][: len(places)], labels[places]
 
 
 def _judge(logits: Array, labels: Array, smoothing: float) -> tuple[Sums, Array]:

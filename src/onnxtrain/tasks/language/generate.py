@@ -18,10 +18,15 @@ class Generator:
         self._tokenizer = decoder.tokenizer(datetime.date.today())
 
     def answers(self, prompts: Sequence[str], system: str | None, most: int) -> list[str]:
+        return self.continuations([self._encode(prompt, system) for prompt in prompts], most)
+
+    def continuations(self, prompts: Sequence[Sequence[int]], most: int) -> list[str]:
         # Loaded here, so that only one model is in memory at a time.
         session = Session(self._decoder.folder.graph)
-        encoded = [self._encode(prompt, system) for prompt in prompts]
-        return [self._tokenizer.decode(list(self._continue(session, ids, most))) for ids in encoded]
+        return [self.decode(list(self._continue(session, ids, most))) for ids in prompts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
 
     def _encode(self, prompt: str, system: str | None) -> list[int]:
         try:
@@ -35,7 +40,7 @@ class Generator:
             )
         return ids
 
-    def _continue(self, session: Session, prompt: list[int], most: int) -> Iterator[int]:
+    def _continue(self, session: Session, prompt: Sequence[int], most: int) -> Iterator[int]:
         decoder, ids, cached = self._decoder, list(prompt), 0
         caches: dict[str, Array] = {}
         end = len(ids) + most

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.dataset import Dataset
-from onnxtrain.data.examples import tokenize
+from onnxtrain.data.examples import COLUMNS, tokenize
 from onnxtrain.data.records import tidy
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
@@ -129,15 +129,15 @@ def corpus_for(
 ) -> Corpus[Row]:
     tokenizer, column = decoder.tokenizer(today), settings.text_column
 
-    def read(path: Path) -> Dataset:
+    def read(files: list[Path]) -> Dataset:
         assert settings.max_length is not None
         return Dataset(
-            path,
+            files,
             lambda fields: tokenize(fields, tokenizer, column),
             max_length=settings.max_length,
             vocabulary=vocabulary,
             skip_bad_rows=settings.skip_bad_rows,
-            columns=[tidy(column)] if column else ["prompt", "completion", "text"],
+            columns=[tidy(column)] if column else COLUMNS,
         )
 
     return Corpus(settings, read, observer)

@@ -1,0 +1,146 @@
+"""The command that trains."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxtrain.cli import reports
+from onnxtrain.cli.display import Display
+from onnxtrain.cli.options import (
+    Alpha,
+    AsJson,
+    LabelColumn,
+    LoraTargets,
+    Model,
+    Rank,
+    SkipBadRows,
+    Subfolder,
+    TextColumn,
+    Train,
+)
+from onnxtrain.cli.ranks import strategy_for
+from onnxtrain.runtime.compute import Precision
+from onnxtrain.runtime.plan import parse_bytes
+from onnxtrain.tasks.finetune import Finetune
+from onnxtrain.tasks.report.reporter import ReportTo
+from onnxtrain.tasks.settings import Settings, TaskName
+from onnxtrain.training.schedules import Kind
+from onnxtrain.training.strategy import Parallel
+
+
+def finetune(
+    model: Model,
+    data: Annotated[
+        str,
+        Option(
+            metavar="FILE|FOLDER",
+            help="JSON, JSONL, CSV, TSV, text or Parquet: chats, prompts, texts or labelled texts.",
+        ),
+    ],
+    output: Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")],
+    subfolder: Subfolder = None,
+    valid: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|none", help="Rows to validate on. Default: a small share of the data."
+        ),
+    ] = None,
+    task: Annotated[TaskName | None, Option(help="Default: what the model is made for.")] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    skip_bad_rows: SkipBadRows = False,
+    max_length: Annotated[
+        int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")
+    ] = None,
+    train: Train = None,
+    lora_targets: LoraTargets = None,
+    rank: Rank = Settings.rank,
+    alpha: Alpha = Settings.alpha,
+    steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate. Default: by task.")] = None,
+    schedule: Annotated[Kind, Option(help="How the learning rate falls.")] = Settings.schedule,
+    warmup: Annotated[
+        int | None, Option(min=0, help="Updates of warm-up. Default: 5%, or none if constant.")
+    ] = None,
+    label_smoothing: Annotated[
+        float, Option(help="The share of each target spread over all tokens.")
+    ] = Settings.label_smoothing,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")
+    ] = None,
+    no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
+    seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,
+    save_every: Annotated[
+        int, Option(min=1, help="Updates between checkpoints.")
+    ] = Settings.save_every,
+    max_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="A limit such as 500MB or 2GB. Default: what is free."),
+    ] = None,
+    device: Annotated[
+        str,
+        Option(metavar="NAMES", help="cpu, cuda, webgpu... Commas give each a part of the model."),
+    ] = Settings.device,
+    precision: Annotated[
+        Precision, Option(help="Of products and saved activations. Weights stay in fp32.")
+    ] = Settings.precision,
+    parallel: Annotated[
+        Parallel | None, Option(help="How the ranks that torchrun starts divide the work.")
+    ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Print the first steps' time by stage and operator.")
+    ] = False,
+    report_to: Annotated[
+        ReportTo, Option(help="RUN/report.html, that and RUN/tensorboard, or neither.")
+    ] = "html",
+    resume: Annotated[
+        bool, Option("--resume", help="Continue RUN if it has a checkpoint, else start.")
+    ] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would be trained, and write nothing.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fine-tune a model, and write a folder that deploys to RUN/model."""
+    settings = Settings(
+        model=model,
+        data=data,
+        subfolder=subfolder,
+        valid=valid,
+        task=task,
+        text_column=text_column,
+        label_column=label_column,
+        skip_bad_rows=skip_bad_rows,
+        max_length=max_length,
+        train=train,
+        lora_targets=lora_targets,
+        rank=rank,
+        alpha=alpha,
+        steps=steps,
+        epochs=epochs,
+        lr=lr,
+        schedule=schedule,
+        warmup=warmup,
+        label_smoothing=label_smoothing,
+        batch_size=batch_size,
+        shuffle=not no_shuffle,
+        seed=seed,
+        save_every=save_every,
+        max_memory=None if max_memory is None else parse_bytes(max_memory),
+        device=device,
+        precision=precision,
+    )
+    with strategy_for(parallel, device) as strategy, Display(silent=not strategy.leads) as display:
+        job = Finetune(
+            settings, output, display, strategy, resume=resume, overwrite=overwrite, profile=profile, report_to=report_to
+        )
+        result = job.plan() if dry_run else job.run()
+    if result is None or not strategy.leads:
+        return
+    if dry_run and not as_json:
+        reports.show_plan(result)
+    else:
+        reports.show(result, as_json=as_json)
