@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export TOOLS ?= .tools
 
-.PHONY: setup tools test test-all lint demo bench
+.PHONY: setup tools test test-all test-core lint demo bench
 
 setup: $(READY)
 
@@ -13,12 +13,18 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The C++ runtime and a software Vulkan driver. Tests that need them are skipped without them.
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
+
 tools: $(TOOLS)/.ready
 
+# The C++ runtime, a software GPU, and the discontinued runtime as an oracle. Tests that need them
+# are skipped without them, except in CI.
 $(TOOLS)/.ready:
-	micromamba create --yes --quiet --prefix $(abspath $(TOOLS)) --override-channels --channel conda-forge \
+	$(CONDA) --prefix $(abspath $(TOOLS)) \
 		'onnxruntime-cpp=*=*cpu*' nlohmann_json mesa-lavapipe libvulkan-loader
+	$(PYTHON) -m venv $(TOOLS)/old-runtime
+	$(TOOLS)/old-runtime/bin/python -m pip install --quiet \
+		onnxruntime-training-cpu==1.19.2 onnx==1.16.2 'numpy<2'
 	touch $@
 
 PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -28,6 +34,17 @@ test: $(READY)
 
 test-all: $(READY) tools
 	$(PYTEST)
+
+# The core alone, on the newest Python and the oldest onnxruntime that are supported.
+CORE := $(TOOLS)-core
+CORE_TESTS := $(foreach name,arrays attention_blocks blockers compat control module onnx_node_cases \
+	opsets rules stored_formats strangers versions,tests/test_$(name).py)
+
+test-core:
+	test -d $(CORE) || $(CONDA) --prefix $(abspath $(CORE)) python=3.13 pip
+	$(CORE)/bin/python -m pip install --quiet --editable . 'onnxruntime==1.32.0' \
+		hypothesis pytest pytest-xdist
+	CORE_ONLY=1 $(CORE)/bin/python -m pytest -q --numprocesses 2 $(CORE_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,7 +8,11 @@ from benchmarks.processes import records, run
 def once(row, contender, workspace, steps, scored):
     """The run's updates and peak memory, and whatever else its row reports."""
     name = f"{row.name}-{contender.name}"
-    command = [*workspace.command(contender.command), "--steps", steps or contender.steps or row.steps]
+    command = [
+        *workspace.command(contender.command),
+        "--steps",
+        steps or contender.steps or row.steps,
+    ]
     outcome = {}
     if contender.is_finetune:
         folder = workspace.folder / f"run-{name}"

@@ -89,7 +89,11 @@ def _compilations(found):
 
 def _exports(row, found):
     for each in found.values():
-        if "workers.trainer" in each.contender.command and each.contender.ours and each.step_seconds:
+        if (
+            "workers.trainer" in each.contender.command
+            and each.contender.ours
+            and each.step_seconds
+        ):
             extra = [run["updates"][0]["seconds"] - each.step_seconds for run in each.runs]
             seconds = ", ".join(f"{value:.0f}" for value in extra)
             yield f"With its export, the first update takes {seconds} s longer, by round."

@@ -4,6 +4,7 @@ import logging
 import sys
 from types import SimpleNamespace
 
+import absent  # noqa: F401
 import pytest
 import tiny_models
 from rule_cases.case import reseed

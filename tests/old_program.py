@@ -77,13 +77,21 @@ def by_blocks(model, trained, frozen, **_):
         onnx.save(update.to_model_proto(), "optimizer_model.onnx")
 
 
+def encoder():
+    model = onnx.load("../encoder.onnx")
+    # The old runtime's gradient for these is wrong where it takes two symbolic sizes for equal.
+    frozen = [each.name for each in model.graph.initializer if "position_embeddings" in each.name]
+    return {"model": model, "frozen": frozen, "rate": 1e-4}
+
+
 CASES = {
     "mse": lambda: {},
     "l1": lambda: {"loss": Loss.L1Loss},
     "bce": lambda: {"loss": Loss.BCEWithLogitsLoss},
     "cross entropy": lambda: {"loss": Loss.CrossEntropyLoss, "additional_output_names": ["y"]},
     "sgd": lambda: {"optimizer": Optim.SGD},
-    "scheduler": lambda: {"scheduled": True},
+    "scheduler": lambda: {"scheduled": (2, 5)},
+    "scheduler, swapped": lambda: {"scheduled": (5, 2)},
     "clipping": lambda: {"optimizer": optim.SGD(clip_grad=optim.ClipGradNorm(0.3))},
     "adamw options": lambda: {
         "optimizer": optim.AdamW(False, (0.7, 0.95), 1e-3, 0.2, optim.ClipGradNorm(0.5))
@@ -96,7 +104,7 @@ CASES = {
         "frozen": ["mean", "variance"],
         "loss": Loss.CrossEntropyLoss,
     },
-    "encoder": lambda: {"model": onnx.load("../encoder.onnx"), "rate": 1e-4},
+    "encoder": encoder,
 }
 
 
@@ -137,14 +145,14 @@ def train(module, optimizer, model, steps, scheduler=None):
             yield optimizer.get_learning_rate()
 
 
-def run(model=None, frozen=(), write=None, scheduled=False, rate=0.02, **options):
+def run(model=None, frozen=(), write=None, scheduled=(), rate=0.02, **options):
     model = model or mlp()
     floats = [each.name for each in model.graph.initializer if each.data_type == 1]
     trained = [name for name in floats if name not in frozen]
     options = {"loss": Loss.MSELoss, "optimizer": Optim.AdamW, **options}
     (write or artifacts.generate_artifacts)(model, trained, list(frozen), **options)
     state, module, optimizer = opened("checkpoint", rate)
-    scheduler = api.LinearLRScheduler(optimizer, 2, 5, rate) if scheduled else None
+    scheduler = api.LinearLRScheduler(optimizer, *scheduled, rate) if scheduled else None
     found = list(train(module, optimizer, model, range(_STEPS), scheduler))
     found.append(first(module.eval()(*batch_for(module, model, np.random.default_rng(0)))))
     state.properties["step"], state.properties["note"], state.properties["best"] = 6, "é", 0.1

@@ -29,7 +29,7 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(INPUTS, inputs, strict=False)))[0]
 
 
-def export(folder, kind=transformers.BertModel, inputs=3, fixed=None, **options):
+def export(folder, kind=transformers.BertModel, inputs=3, fixed=None, opset=None, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "max_position_embeddings": 40}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
@@ -53,6 +53,7 @@ def export(folder, kind=transformers.BertModel, inputs=3, fixed=None, **options)
         if fixed
         else {name: {0: "batch", 1: "length"} for name in INPUTS[:inputs]},
         dynamo=False,
+        opset_version=opset,
     )
     return model
 

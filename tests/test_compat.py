@@ -95,7 +95,7 @@ def test_resuming_keeps_the_learning_rate(scheduled, in_two_files, fresh, monkey
         state, module, optimizer = opened(fresh, checkpoint)
         if checkpoint == "checkpoint":
             optimizer.set_learning_rate(0.05)
-        scheduler = scheduled and api.LinearLRScheduler(optimizer, 3, 10, 0.05)
+        scheduler = scheduled and api.LinearLRScheduler(optimizer, 10, 3, 0.05)
         for index in numbers:
             yield from steps(module, optimizer, [index])
             if scheduler:
@@ -105,6 +105,11 @@ def test_resuming_keeps_the_learning_rate(scheduled, in_two_files, fresh, monkey
     whole = list(train("checkpoint", range(10)))
     assert [*train("checkpoint", range(6)), *train("saved", range(6, 10))] == whole
     assert (fresh / "saved.data").exists() == in_two_files
+
+
+def test_the_scheduler_points_out_its_swapped_counts():
+    with pytest.warns(UserWarning, match="rise for 10 steps and then be zero"):
+        api.LinearLRScheduler(opened(OLD)[2], 3, 10, 0.05)
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".ort"])

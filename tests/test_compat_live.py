@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 PROGRAM = Path(__file__).with_name("old_program.py").read_text()
 CASES = [
     *("mse", "l1", "bce", "cross entropy", "sgd", "scheduler", "clipping", "adamw options"),
+    "scheduler, swapped",
     *("a custom block", "a training block", "frozen", "convolutions", "encoder"),
 ]
 # The old package imports PyTorch for a part that this program does not use.
@@ -37,7 +38,7 @@ def launch(which, action, folder):
 def results(tmp_path_factory):
     """`ENCODER` may name a real model, such as MiniLM, to use instead of the tiny one."""
     root, found = tmp_path_factory.mktemp("live"), {}
-    export(root)
+    export(root, opset=14)  # The old runtime fails on the LayerNormalization of later ones.
     for which in ("old", "ours"):
         (root / which).mkdir()
         shutil.copy(os.environ.get("ENCODER") or root / "model.onnx", root / which / "encoder.onnx")
@@ -72,7 +73,8 @@ def test_the_old_runtime_reads_a_checkpoint_in_two_files(tmp_path, monkeypatch):
     weights = {"a": np.arange(3, dtype="f"), "b": np.arange(40, dtype="f")}
     odtc.write(tmp_path / "checkpoint", odtc.Contents(weights, {"c": np.int64([7])}))
     source = (
-        "from onnxruntime.training import api; s = api.CheckpointState.load_checkpoint('checkpoint')"
+        "from onnxruntime.training import api"
+        "\ns = api.CheckpointState.load_checkpoint('checkpoint')"
         "\nprint([int(p.data.sum()) for _, p in s.parameters])"
         "\napi.CheckpointState.save_checkpoint(s, 'again')"
     )

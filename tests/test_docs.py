@@ -52,7 +52,8 @@ def test_the_commands_in_the_manual_have_those_options():
 def test_every_link_leads_somewhere():
     for path, text in PAGES.items():
         for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            assert (target := (path.parent / file).resolve() if file else path).exists(), file
+            target = (path.parent / file).resolve() if file else path
+            assert target.exists(), file
             headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
             anchors = {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
             assert not anchor or anchor in anchors, (path.name, anchor)

@@ -21,7 +21,17 @@ from onnxtrain.tasks.language.task import LanguageTask
 from onnxtrain.tasks.report import findings
 from onnxtrain.training import checkpoints, loop
 
-OPTIONS = ("--steps", 3, "--batch-size", 4, "--save-every", 1, "--lora-targets", "q_proj", "--resume")
+OPTIONS = (
+    "--steps",
+    3,
+    "--batch-size",
+    4,
+    "--save-every",
+    1,
+    "--lora-targets",
+    "q_proj",
+    "--resume",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +110,8 @@ def test_a_full_disk_at_each_write(finetune, tmp_path):
     whole, writes = tmp_path / "whole", itertools.count()
     with at_each_write(whole, writes.__next__):
         finetune(*OPTIONS, output=whole)
-    assert (count := next(writes)) > 50
+    count = next(writes)
+    assert count > 50
     for failing in range(count):
         run, numbers = tmp_path / f"full-{failing}", itertools.count()
 

@@ -89,7 +89,9 @@ def read(tmp_path_factory):
     def dataset(content, name="rows.jsonl", template="plain"):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         tokenizer, options = tokenizers[template], {"vocabulary": 320, "skip_bad_rows": False}
-        rows = Dataset(folder / name, lambda f: tokenize(f, tokenizer, None), max_length=999, **options)
+        rows = Dataset(
+            folder / name, lambda f: tokenize(f, tokenizer, None), max_length=999, **options
+        )
         rows.text = lambda index: tokenizer.decode(rows[index].ids.tolist())
         rows.answers = lambda index: answers(tokenizer, rows[index])
         return rows
@@ -110,7 +112,10 @@ def test_the_same_rows(form, name, read, monkeypatch):
 def test_alpaca_joins_its_input_and_keeps_its_history(read):
     row = {"instruction": "add", "input": "red", "output": "blue", "history": [["a", "b"]]}
     rows = read(as_lines([row | {"text": "the same, formatted"}]))
-    assert "user\nadd\n\nred<" in rows.text(0) and rows.answers(0) == ["b<|im_end|>", "blue<|im_end|>"]
+    assert "user\nadd\n\nred<" in rows.text(0) and rows.answers(0) == [
+        "b<|im_end|>",
+        "blue<|im_end|>",
+    ]
 
 
 def test_tool_turns_and_turns_of_no_weight(read):
@@ -192,7 +197,7 @@ def test_rows_are_not_held_as_objects(name, read, tmp_path):
         tracemalloc.stop()
         return most
 
-    assert peak(16_000) - peak(6_000) < 10_000 * 24
+    assert peak(16_000) - peak(6_000) < 10_000 * 49  # The size of an empty string.
 
 
 def test_a_folder_has_its_own_validation_rows(finetune, cli, chat_file, tmp_path):
@@ -206,4 +211,4 @@ def test_a_folder_has_its_own_validation_rows(finetune, cli, chat_file, tmp_path
     finetune("--data", folder, "--steps", 1)
     assert json.loads(cli("evaluate", tmp_path / "run", "--json").out)["rows"] == 3
     (folder / "Train.csv").write_text("text\nred")
-    assert "not clear which" in finetune("--data", folder, "--dry-run", fails=True).err
+    assert "not clear which" in finetune("--data", folder, output="other", fails=True).err

@@ -27,7 +27,9 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def assert_inert(self):
-        assert not [tag for tag, given in self.tags if tag == "script" or {"src", "href"} & {*given}]
+        assert not [
+            tag for tag, given in self.tags if tag == "script" or {"src", "href"} & {*given}
+        ]
         assert "\x1b" not in self.source and HOSTILE[:28] in self.text
 
 
@@ -53,7 +55,9 @@ def test_a_language_model_shows_its_curves_settings_and_answers(finetune, cli, t
     assert re.search(r"lr\s+0.003", page.text)
 
 
-def test_answers_that_would_not_fit_are_left_out_and_can_be_added(finetune, cli, tmp_path, monkeypatch):
+def test_answers_that_would_not_fit_are_left_out_and_can_be_added(
+    finetune, cli, tmp_path, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr(findings, "_WORKING_BYTES", 10**15)
         assert "The report has no answers, because that takes" in finetune("--steps", 1).err

@@ -40,7 +40,9 @@ def calling(width, depth, last="Relu"):
         callee = f"own.f{level + 1}" if level + 1 < depth else last
         body = [node(callee, f"v{index}", f"v{index + 1}") for index in range(width)]
         model.functions.append(
-            onnx.helper.make_function("own", f"f{level}", ["v0"], [f"v{width}"], body, model.opset_import)
+            onnx.helper.make_function(
+                "own", f"f{level}", ["v0"], [f"v{width}"], body, model.opset_import
+            )
         )
     return model
 
@@ -61,13 +63,19 @@ def test_a_graph_beyond_the_limits_is_refused(model, message):
 
 def test_graphs_within_the_limits_train():
     chain = [node("Neg", f"v{index}", f"v{index + 1}") for index in range(2000)]
-    for model in (graphs.model([node("Relu", "x", "v0"), *chain], X, "v2000"), nested(4), calling(1, 20)):
+    for model in (
+        graphs.model([node("Relu", "x", "v0"), *chain], X, "v2000"),
+        nested(4),
+        calling(1, 20),
+    ):
         outputs, pullback = onnxtrain.vjp(model, X, "x")
         assert pullback(dict.fromkeys(outputs, np.float32([2, 3])))["x"].tolist() == [2, 3]
 
 
 def test_nothing_is_unpickled():
-    pattern = re.compile(r"import (?:c?pickle|dill|joblib)|allow_pickle=True|torch\.load|remote_code")
+    pattern = re.compile(
+        r"import (?:c?pickle|dill|joblib)|allow_pickle=True|torch\.load|remote_code"
+    )
     sources = list(Path(onnxtrain.__file__).parent.rglob("*.py"))
     assert sources and not [path for path in sources if pattern.search(path.read_text("utf-8"))]
 
@@ -84,7 +92,9 @@ def test_a_damaged_graph_loads_or_gives_a_clear_error(tmp_path_factory, changes)
 
 
 def paths_in(value, path=()):
-    items = value.items() if type(value) is dict else enumerate(value) if type(value) is list else ()
+    items = (
+        value.items() if type(value) is dict else enumerate(value) if type(value) is list else ()
+    )
     for key, inner in items:
         yield (*path, key)
         yield from paths_in(inner, (*path, key))

@@ -1,10 +1,12 @@
 """One rank of the stock trainer and then ours: ENGINE FOLDER. Rank 0 writes what they logged."""
 
+import functools
 import json
 import sys
 from pathlib import Path
 
 import torch
+from accelerate.state import AcceleratorState, DistributedType
 from trainers import logged, model_of, trainer_for
 
 from onnxtrain.runtime.stage import Stage
@@ -16,10 +18,27 @@ def options_for(engine):
     if engine == "ddp":
         return {"ddp_backend": "gloo"}
     if engine == "fsdp2":
+        allow_fsdp_on_the_cpu()
         config = {"version": 2, "transformer_layer_cls_to_wrap": ["BertLayer"]}
         return {"ddp_backend": "gloo", "fsdp": True, "fsdp_config": config}
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
     stage = ZERO3["zero_optimization"] if engine == "zero3" else {"stage": int(engine[-1])}
     return {"ddp_backend": "gloo", "deepspeed": ZERO3 | {"zero_optimization": stage}}
+
+
+@functools.cache
+def allow_fsdp_on_the_cpu():
+    """Accelerate offers it only on accelerators, though FSDP2 itself runs on gloo."""
+    usual = AcceleratorState.__init__
+
+    def with_fsdp(state, *arguments, fsdp_plugin=None, **keywords):
+        usual(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
 
 
 def gathered(model):
@@ -47,7 +66,9 @@ def main(engine, folder):
         scores = trainer.evaluate()
         result[name] = [*logged(trainer), *logged(trainer, "grad_norm"), scores["eval_loss"]]
         result[f"{name} engine"] = getattr(trainer, "engine", None)
-        trainer.save_model()
+        result[f"{name} wrapper"] = type(trainer.model_wrapped).__name__
+        if engine != "fsdp2":  # On a CPU, the stock trainer cannot save under it.
+            trainer.save_model()
     if trainer.is_world_process_zero():
         Path(folder, "result.json").write_text(json.dumps(result | {"gathered": max(seen)}))
 

@@ -50,7 +50,11 @@ class Clock(transformers.TrainerCallback):
         if "loss" in logs:
             seen, self._tokens = self._tokens, int(state.num_input_tokens_seen)
             seconds = time.perf_counter() - self._began
-            print(json.dumps({"loss": logs["loss"], "seconds": seconds, "tokens": self._tokens - seen}))
+            print(
+                json.dumps(
+                    {"loss": logs["loss"], "seconds": seconds, "tokens": self._tokens - seen}
+                )
+            )
 
 
 def main():

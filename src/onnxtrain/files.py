@@ -6,27 +6,40 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
 
 from onnxtrain.errors import OnnxTrainError
 
 StrPath = str | os.PathLike[str]
+Shape = TypeVar("Shape")
 
 
 class NewerFormatError(OnnxTrainError):
     """A later release wrote the file."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, shape: Any = None) -> dict[str, Any]:
+    """`shape` is a type, such as a TypedDict, for the keys that will be read."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise OnnxTrainError(f"{path}: {error.strerror}. Restore the file.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise OnnxTrainError(f"{path} is not valid JSON ({error}). Restore the file.") from error
     if not isinstance(content, dict):
         raise OnnxTrainError(f"{path} does not hold a JSON object. Restore the file.")
+    if shape is not None:
+        typed(content, shape, path)
     return content
+
+
+def typed(content: Any, shape: type[Shape], path: object) -> Shape:
+    try:
+        return msgspec.convert(content, shape)
+    except msgspec.ValidationError as error:
+        raise OnnxTrainError(f"{path} has a wrong value ({error}). Restore the file.") from error
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:

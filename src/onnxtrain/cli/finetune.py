@@ -135,7 +135,14 @@ def finetune(
     )
     with strategy_for(parallel, device) as strategy, Display(silent=not strategy.leads) as display:
         job = Finetune(
-            settings, output, display, strategy, resume=resume, overwrite=overwrite, profile=profile, report_to=report_to
+            settings,
+            output,
+            display,
+            strategy,
+            resume=resume,
+            overwrite=overwrite,
+            profile=profile,
+            report_to=report_to,
         )
         result = job.plan() if dry_run else job.run()
     if result is None or not strategy.leads:

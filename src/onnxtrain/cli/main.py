@@ -6,41 +6,31 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import onnxtrain
 from onnxtrain.cli import reports, stages
 from onnxtrain.cli.display import Display
 from onnxtrain.cli.finetune import finetune
 from onnxtrain.cli.options import (
-    Alpha,
     AsJson,
     Base,
     LabelColumn,
-    LoraTargets,
     Model,
-    Rank,
     Run,
     Scored,
     SkipBadRows,
     Subfolder,
     Target,
     TextColumn,
-    Train,
 )
-from onnxtrain.cli.ranks import strategy_for
 from onnxtrain.errors import OnnxTrainError, plain
-from onnxtrain.runtime.compute import Precision
-from onnxtrain.runtime.plan import parse_bytes
+from onnxtrain.runtime.damage import damage_named
 from onnxtrain.tasks import gradient_check, inspection, trained
 from onnxtrain.tasks.doctor import examine
-from onnxtrain.tasks.finetune import Finetune
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language import exports
 from onnxtrain.tasks.report.reporter import Reporter
-from onnxtrain.tasks.settings import Settings, TaskName
-from onnxtrain.training.schedules import Kind
-from onnxtrain.training.strategy import Parallel
 
 app = typer.Typer(
     add_completion=False,
@@ -72,7 +62,9 @@ def _root(
         runpy.run_path(str(rules))
 
 
-app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl --output run")(finetune)
+app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl --output run")(
+    finetune
+)
 
 
 @app.command(epilog="Example: onnxtrain evaluate run --data test.jsonl")
@@ -156,7 +148,9 @@ def report(run: Run, base: Base = None, as_json: AsJson = False) -> None:
 def inspect(model: Model, subfolder: Subfolder = None, as_json: AsJson = False) -> None:
     """List a model's weights, what can be trained, and every operator in the way."""
     with Display() as display:
-        result = inspection.inspect(locate(model, subfolder, display.notify))
+        folder = locate(model, subfolder, display.notify)
+        with damage_named(folder.graph):
+            result = inspection.inspect(folder)
     if as_json:
         reports.show(result, as_json=True)
     else:
@@ -177,7 +171,8 @@ def check(
     """Check a model's gradients against differences of its forward pass."""
     with Display() as display:
         folder = locate(model, subfolder, display.notify)
-        result = gradient_check.check(folder.graph, inputs, weights, seed, display)
+        with damage_named(folder.graph):
+            result = gradient_check.check(folder.graph, inputs, weights, seed, display)
     if as_json:
         reports.show(result, as_json=True)
     else:

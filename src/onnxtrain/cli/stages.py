@@ -8,6 +8,7 @@ from typer import Argument, Option
 from onnxtrain.cli import reports
 from onnxtrain.cli.display import Display
 from onnxtrain.cli.options import Alpha, AsJson, LoraTargets, Model, Rank, Subfolder, Train
+from onnxtrain.runtime.damage import damage_named
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.tasks.stages import folders
@@ -56,7 +57,8 @@ def split(
     cut = folders.Cut(count=stages, at=at or None, tied=tied)
     with Display() as display:
         source = locate(model, subfolder, display.notify)
-        result = folders.split(source, output, cut, settings, loss, optimizer, display)
+        with damage_named(source.graph):
+            result = folders.split(source, output, cut, settings, loss, optimizer, display)
     if as_json:
         reports.show(result, as_json=True)
     else:

@@ -53,7 +53,9 @@ def generate_artifacts(
     """
     trained, frozen = as_names(requires_grad or ()), as_names(frozen_params or ())
     if both := [name for name in trained if name in frozen]:
-        raise OnnxTrainError(f"{listing(both)} cannot be in both `requires_grad` and `frozen_params`.")
+        raise OnnxTrainError(
+            f"{listing(both)} cannot be in both `requires_grad` and `frozen_params`."
+        )
     block = _WithLoss(loss, as_names(additional_output_names or ()))
     update = _block_for(optimizer, OptimType, onnxblock.optim, "optimizer")
     for name in (*trained, *frozen):

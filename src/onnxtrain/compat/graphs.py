@@ -88,7 +88,9 @@ def choose_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
 def describe_outputs(model: ir.Model) -> None:
     """Give a type and a shape to each output that was an inner value."""
     if any(value.type is None or value.shape is None for value in model.graph.outputs):
-        for value, inferred in zip(model.graph.outputs, normalise(model).graph.outputs, strict=True):
+        for value, inferred in zip(
+            model.graph.outputs, normalise(model).graph.outputs, strict=True
+        ):
             value.type = value.type or inferred.type
             if value.shape is None and inferred.shape is not None:
                 value.shape = ir.Shape([d if isinstance(d, int) else None for d in inferred.shape])
@@ -129,7 +131,9 @@ def _keep_in_float(graph: ir.Graph, weight: ir.Value) -> None:
     narrow = ir.val(f"{weight.name}/half", tensor.dtype, weight.shape)
     weight.replace_all_uses_with(narrow)
     set_contents(weight, ir.Tensor(tensor.numpy().astype(np.float32), name=weight.name))
-    graph.insert_before(graph[0], ir.node("Cast", [weight], {"to": int(tensor.dtype)}, outputs=[narrow]))
+    graph.insert_before(
+        graph[0], ir.node("Cast", [weight], {"to": int(tensor.dtype)}, outputs=[narrow])
+    )
 
 
 def _training_graph(

@@ -182,7 +182,9 @@ class _Writer:
 
     def _properties(self, kind: str, properties: Mapping[str, Property]) -> int:
         chosen = {name: v for name, v in properties.items() if isinstance(v, _KINDS[kind])}
-        return self._vector(self._table(f"{kind}Property", Name=n, Value=v) for n, v in chosen.items())
+        return self._vector(
+            self._table(f"{kind}Property", Name=n, Value=v) for n, v in chosen.items()
+        )
 
     def _tensor(self, name: str, array: Array) -> int:
         raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -12,7 +12,10 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import storage
 
 _OPSET = 21
-_OLD_KINDS: dict[str, Literal["adamw", "sgd"]] = {"AdamWOptimizer": "adamw", "SGDOptimizerV2": "sgd"}
+_OLD_KINDS: dict[str, Literal["adamw", "sgd"]] = {
+    "AdamWOptimizer": "adamw",
+    "SGDOptimizerV2": "sgd",
+}
 _OLD_CLIP = "InplaceClipGradNorm"
 
 _CLIP = """
@@ -31,7 +34,8 @@ _CLIP = """
     factor = Squeeze(least)
 """
 _SGD = """
-    next_params = SequenceMap(params, gradients) <body = each (float[] p, float[] g) => (float[] q) {{
+    next_params = SequenceMap(params, gradients)
+    <body = each (float[] p, float[] g) => (float[] q) {{
         clipped = Mul(g, factor)
         change = Mul(clipped, rate)
         q = Sub(p, change)
@@ -92,7 +96,9 @@ class Rule:
     corrects_bias: bool = True
 
     def __post_init__(self) -> None:
-        fits = 0 <= self.beta1 < 1 and 0 <= self.beta2 < 1 and self.epsilon >= 0 <= self.weight_decay
+        fits = (
+            0 <= self.beta1 < 1 and 0 <= self.beta2 < 1 and self.epsilon >= 0 <= self.weight_decay
+        )
         if not fits or not (self.max_norm is None or self.max_norm > 0):
             raise OnnxTrainError(
                 "An optimizer needs betas from 0 to below 1, a positive `max_norm`, and neither "
@@ -104,10 +110,13 @@ class Rule:
         moments = ["first_order_moments", "second_order_moments"] if self.kind == "adamw" else []
         inputs = ", ".join(f"seq(float[]) {name}" for name in ("params", "gradients", *moments))
         outputs = ", ".join(f"seq(float[]) next_{name}" for name in ("params", *moments))
-        nodes = (_CLIP if self.max_norm else "factor = Squeeze(one)") + (_ADAMW if moments else _SGD)
+        nodes = (_CLIP if self.max_norm else "factor = Squeeze(one)") + (
+            _ADAMW if moments else _SGD
+        )
+        step = "int64[1] step, " if moments else ""
         model = onnx.parser.parse_model(
             f'<ir_version: 10, opset_import: ["": {_OPSET}]> {self.kind} '
-            f"(float[1] learning_rate, {'int64[1] step, ' if moments else ''}{inputs}) => ({outputs})"
+            f"(float[1] learning_rate, {step}{inputs}) => ({outputs})"
             " {one = Constant<value_floats = [1.0]>() rate = Squeeze(learning_rate) "
             + nodes.format(**dataclasses.asdict(self))
             + "}"

@@ -1,5 +1,6 @@
 """The kinds of row that a language model learns from."""
 
+import re
 from typing import Any
 
 from onnxtrain.data import conversations
@@ -11,6 +12,7 @@ from onnxtrain.errors import listing
 _TURNS = ("messages", "conversations", "conversation")
 _PAIRS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 """Each name for a question, with those for its answer."""
+_PACKED_TURNS = re.compile(r'\[\s*\{\s*"(role|content|from)"\s*:')
 COLUMNS = (*_TURNS, *_PAIRS, "completion", "response", "output", "text")
 
 
@@ -36,7 +38,9 @@ def tokenize(fields: dict[str, Any], tokenizer: Tokenizer, text_column: str | No
 
 
 def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer) -> Row:
-    if isinstance(fields.get(asked), list):  # Both are then turns, and only the answer's count.
+    given = fields.get(asked)
+    if isinstance(given, list) or _PACKED_TURNS.match(str(given)):
+        # Both are then turns, and only the answer's count.
         before = [turn | {"weight": 0} for turn in conversations.turns_of(fields, asked)]
         return _conversation(before + conversations.turns_of(fields, answered), fields, tokenizer)
     parts = [text_of(fields, asked, blank=True)]

@@ -60,7 +60,9 @@ class Labelled(Store):
         for label in codes:
             spellings.setdefault(label.casefold(), []).append(label)
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
-            self.notices.append(f"{self._path}: these count as separate labels: {listing(alike, 3)}.")
+            self.notices.append(
+                f"{self._path}: these count as separate labels: {listing(alike, 3)}."
+            )
 
     def __getitem__(self, index: int) -> Example:
         numbers = self._read(index)

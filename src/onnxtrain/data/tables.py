@@ -40,7 +40,8 @@ def table_rows(
 
 def has_clear_header(head: list[str], columns: Collection[str]) -> bool:
     """A line of prose may have one of the names between two commas, but hardly two."""
-    return any(
+    first = next(filter(str.strip, head), "")
+    return tidy(first) in columns or any(
         len(names) > 1 and sum(name in columns for name in names) >= (1 if delimiter == "\t" else 2)
         for _, delimiter, names in _candidates(head)
     )

@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 
 from onnxtrain.data.chat import ChatTemplate, Message, Span
+from onnxtrain.data.configs import read_config
 from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, BadRowError
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import read_json
 from onnxtrain.graph.storage import Array
 
 
@@ -31,9 +31,9 @@ class Tokenizer:
         self._backend = load_backend(folder)
         config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            config |= read_json(folder / name) if (folder / name).exists() else {}
+            config |= read_config(folder / name) if (folder / name).exists() else {}
         named = {
-            key: token["content"] if isinstance(token, dict) else token
+            key: str(token.get("content", "")) if isinstance(token, dict) else token
             for key, token in config.items()
             if key.endswith("_token") and isinstance(token, dict | str)
         }
@@ -51,7 +51,7 @@ class Tokenizer:
     def conversation(self, messages: Sequence[Message], tools: Any = None) -> Row:
         if self._template is None:
             raise BadRowError(
-                'it is a conversation, but the model has no chat template. '
+                "it is a conversation, but the model has no chat template. "
                 'Use "prompt" and "completion", or "text"'
             )
         # The template writes its own start token, so the tokenizer must not add another.
@@ -133,14 +133,14 @@ def _template(
 ) -> ChatTemplate | None:
     path = folder / "chat_template.jinja"
     if path.exists():
-        source = path.read_text(encoding="utf-8")
+        source = path.read_text(encoding="utf-8", errors="replace")
     else:
         path, source = folder / "tokenizer_config.json", config.get("chat_template", "")
     if isinstance(source, list):
         source = next((each["template"] for each in source if each["name"] == "default"), "")
     try:
         return ChatTemplate(source, named, special_tokens, today) if source else None
-    except (jinja2.TemplateError, BadRowError) as error:
+    except (jinja2.TemplateError, BadRowError, RecursionError) as error:
         cause = error.__context__ or error
         raise OnnxTrainError(
             f"{path}: the chat template does not work ({cause}). "

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -86,14 +87,21 @@ class Pipeline(Shards):
         return sums
 
     def _groups(self, rows: Sequence[Any]) -> list[list[Any]]:
-        """More of them keep the ranks busier, but each costs a pass over the weights."""
+        """More of them keep the ranks busier, but each costs a pass over the weights.
 
-        def duration(groups: list[list[Any]]) -> int:
+        The other ranks wait while the first enters and the last leaves, so those are half as large.
+        """
+
+        def tapered(count: int) -> list[list[Any]]:
+            halves = [[], *divide(rows, 2 * count), []]
+            return list(filter(None, map(operator.add, halves[::2], halves[1::2])))
+
+        def duration(groups: list[list[Any]]) -> float:
             times = [sum(len(row.ids) for row in group) + SLICE_COST for group in groups]
-            return sum(times) + (self.size - 1) * max(times)
+            return sum(times) + (times[0] + times[-1]) / 2 + max(0, self.size - 2) * max(times)
 
-        counts = range(1, min(len(rows), _SLICES_A_RANK * self.size) + 1)
-        return min((list(filter(None, divide(rows, n))) for n in counts), key=duration)
+        counts = range(1, min(len(rows) + 1, _SLICES_A_RANK * self.size))
+        return min([[list(rows)], *map(tapered, counts)], key=duration)
 
     def _flow(self, slices: list[Slice], training: bool) -> Array:
         leg = self._legs[training]

@@ -32,7 +32,7 @@ def load(model: ModelLike) -> ir.Model:
     if isinstance(model, onnx.ModelProto):
         return load_proto(model, None)
     if isinstance(model, str | os.PathLike):
-        return _opened(ir.serde.deserialize_model(read_proto(Path(model))), Path(model))
+        return load_proto(read_proto(Path(model)), Path(model))
     raise OnnxTrainError(
         f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
     )
@@ -40,7 +40,28 @@ def load(model: ModelLike) -> ir.Model:
 
 def load_proto(proto: onnx.ModelProto, origin: Path | None) -> ir.Model:
     """As `load`, for a model that was read from `origin` without its external weights."""
-    return _opened(ir.serde.deserialize_model(proto), origin)
+    try:
+        if not _names_are_text(proto):
+            raise ValueError("a name is not UTF-8")
+        return _opened(ir.serde.deserialize_model(proto), origin)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        while error.__cause__:
+            error = error.__cause__  # type: ignore[assignment]
+        cause = str(error).partition("\n")[0][:200].rstrip(".")
+        raise OnnxTrainError(
+            f"{origin or 'The model'} is damaged: {cause}. {_FETCH_AGAIN}"
+        ) from error
+
+
+def _names_are_text(proto: onnx.ModelProto) -> bool:
+    """Protobuf hands over bytes instead."""
+    graph = proto.graph
+    nodes = (
+        name for n in graph.node for name in (n.name, n.op_type, n.domain, *n.input, *n.output)
+    )
+    others = [graph.name, *(each.domain for each in proto.opset_import)]
+    others += [each.name for group in (graph.input, graph.output) for each in group]
+    return all(isinstance(name, str) for name in [*nodes, *others])
 
 
 def _opened(loaded: ir.Model, origin: Path | None) -> ir.Model:

@@ -12,6 +12,7 @@ from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, ModelLike, name_of
 from onnxtrain.runtime.checks import Names, as_names
 from onnxtrain.runtime.compute import Compute, Precision
+from onnxtrain.runtime.damage import damage_named
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.saved import Saved
 from onnxtrain.transforms.lora import LoRA
@@ -60,7 +61,10 @@ class Module:
         stage = record_of(source)
         entering = stage.activations if stage else []
         self._upstream = entering if input_gradients is None else as_names(input_gradients)
-        self._network = Network(source, patterns, lora, loss, self._upstream, seed, None, compute)
+        with damage_named(model):
+            self._network = Network(
+                source, patterns, lora, loss, self._upstream, seed, None, compute
+            )
         self._network.hold()
         notices = self._network.tuning.notice(), *self._network.program(training=True).notices
         for notice in filter(None, notices):

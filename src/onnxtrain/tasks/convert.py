@@ -55,7 +55,11 @@ def is_conversion(graph: Path) -> bool:
 
 
 def build(
-    original: Path, target: Path, precision: str = "int4", options: Sequence[str] = (), provider: str = "cpu"
+    original: Path,
+    target: Path,
+    precision: str = "int4",
+    options: Sequence[str] = (),
+    provider: str = "cpu",
 ) -> None:
     """Run the builder in this process."""
     import onnxruntime_genai

@@ -12,6 +12,7 @@ from onnxtrain import machine
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
+from onnxtrain.runtime.damage import damage_named
 from onnxtrain.runtime.plan import MemoryPlan, make_plan, show_bytes
 from onnxtrain.runtime.profile import Profiler
 from onnxtrain.tasks.classify.encoder import Encoder
@@ -63,11 +64,12 @@ class Finetune:
         if source.graph.parent.resolve().is_relative_to(output.resolve()):
             raise OnnxTrainError(f"The model lies inside {output}. Choose another --output.")
         self._today = datetime.date.fromisoformat(date)
-        self._task: Task = (
-            ClassifyTask(Encoder(source), settings, observer)
-            if (settings.task or detect(source)) == "classify"
-            else LanguageTask(Decoder(source), settings, self._today, observer)
-        )
+        with damage_named(source.graph):
+            self._task: Task = (
+                ClassifyTask(Encoder(source), settings, observer)
+                if (settings.task or detect(source)) == "classify"
+                else LanguageTask(Decoder(source), settings, self._today, observer)
+            )
         if notice := self._task.tuning.notice():
             observer.notify(notice)
         self._settings = settings = self._task.settings

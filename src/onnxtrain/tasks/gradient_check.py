@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.rules.integers import FAKE_QUANTIZE, dynamic_quantize_matmul
+from onnxtrain.data.configs import read_config
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import read_json
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import MICROSOFT, operator_of
@@ -100,7 +100,7 @@ def _network(
     modes.for_inference(graph)
     declared = [value for value in graph.inputs if not value.is_initializer()]
     genai = path.with_name(GENAI_CONFIG)
-    head_size = read_json(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
+    head_size = read_config(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
     feeds = read_inputs(inputs) if inputs else random_inputs(declared, head_size, random)
     weights = layer_weights(graph)
     smooth = _without_rounding(model)

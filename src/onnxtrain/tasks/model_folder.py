@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxtrain.data.configs import read_config
 from onnxtrain.errors import OnnxTrainError, listing
-from onnxtrain.files import read_json
 
 GENAI_CONFIG = "genai_config.json"
 _COMPANIONS = (
@@ -35,7 +35,7 @@ class ModelFolder:
         if not path.is_dir():
             return cls(path)
         if (path / GENAI_CONFIG).exists():
-            decoder = read_json(path / GENAI_CONFIG).get("model", {}).get("decoder", {})
+            decoder = read_config(path / GENAI_CONFIG).get("model", {}).get("decoder", {})
             return cls(path / Path(decoder.get("filename", "model.onnx")).name)
         graphs = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
         graphs = [graph for graph in graphs if graph.name == "model.onnx"] or graphs
@@ -62,7 +62,7 @@ class ModelFolder:
     def config(self, name: str) -> dict[str, Any]:
         """A JSON file that ships with the model, or nothing if it has none."""
         paths = [folder / name for folder in self._beside()]
-        return next((read_json(path) for path in paths if path.exists()), {})
+        return next((read_config(path) for path in paths if path.exists()), {})
 
     def copy_companions(self, target: Path) -> None:
         for folder in (self.tokenizer, self.graph.parent):

@@ -10,11 +10,11 @@ from onnxtrain.tasks.settings import Settings
 
 def differences(first: dict[str, Any], second: dict[str, Any], wording: str) -> list[str]:
     """`wording` takes a setting's two values. Files are compared only if the settings agree."""
-    changed = Settings(**second["settings"]).differences(Settings(**first["settings"]))
+    changed = Settings.stored_in(second).differences(Settings.stored_in(first))
     return [f"{name} {wording.format(*values)}" for name, values in changed.items()] or [
         f"the {what} is different"
         for what, fingerprint in second["fingerprints"].items()
-        if fingerprint != first["fingerprints"][what]
+        if fingerprint != first["fingerprints"].get(what)
     ]
 
 

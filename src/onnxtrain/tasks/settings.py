@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.files import typed
 from onnxtrain.runtime.compute import Precision
 from onnxtrain.training.schedules import Kind, Schedule
 from onnxtrain.transforms.lora import LoRA
@@ -63,6 +64,10 @@ class Settings:
             raise OnnxTrainError(f"--lr must be zero or positive, not {self.lr}.")
         if not 0 <= self.label_smoothing < 1:
             raise OnnxTrainError("--label-smoothing must be at least 0 and less than 1.")
+
+    @classmethod
+    def stored_in(cls, description: dict[str, Any]) -> "Settings":
+        return typed(description["settings"], cls, "The run's run.json")
 
     @property
     def lora(self) -> LoRA | None:

@@ -35,7 +35,7 @@ class TrainedRun:
     def __init__(self, path: Path, base: str | None, observer: Observer) -> None:
         self.folder, self._base, self._observer = RunFolder(path), base, observer
         self._description = self.folder.describe()
-        self.settings = Settings(**self._description["settings"])
+        self.settings = Settings.stored_in(self._description)
         self.date = datetime.date.fromisoformat(self._description["date"])
 
     @functools.cached_property
@@ -88,12 +88,17 @@ class TrainedRun:
         settings, observer = dataclasses.replace(self.settings, max_memory=None), self._observer
         corpus: Corpus[Any]
         if settings.task == "classify":
-            base, corpus = self.tuned, classify.shipped_corpus(Encoder(self.tuned), settings, observer)
+            base, corpus = (
+                self.tuned,
+                classify.shipped_corpus(Encoder(self.tuned), settings, observer),
+            )
         else:
             base, vocabulary = self.base.folder, CausalLM(self.base).vocabulary
             corpus = language.corpus_for(settings, self.base, vocabulary, self.date, observer)
         valid = self.validation(corpus, None)
-        return find(settings, base, self.tuned, valid or corpus.train, observer, held_out=bool(valid))
+        return find(
+            settings, base, self.tuned, valid or corpus.train, observer, held_out=bool(valid)
+        )
 
     def validation(self, corpus: Corpus[Item], data: Path | None) -> Selection[Item] | None:
         """The rows of `data`, or else the run's own validation rows if they are still there."""

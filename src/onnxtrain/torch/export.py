@@ -98,7 +98,11 @@ def _export(
 ) -> Export:
     flat = _Flat(twin, call, skeleton)
     sizes = tuple(
-        {axis: torch.export.Dim.AUTO for axis, n in enumerate(each.shape) if n != 1 or not fixes_ones}
+        {
+            axis: torch.export.Dim.AUTO
+            for axis, n in enumerate(each.shape)
+            if n != 1 or not fixes_ones
+        }
         for each in samples
     )
     # The option keeps a size of 1 in the samples from being taken for a fixed one.

@@ -116,7 +116,9 @@ def _batch_norm(
     return y
 
 
-def _instance_norm(x: Tensor, running_mean: Tensor | None = None, *others: Any, **named: Any) -> Tensor:
+def _instance_norm(
+    x: Tensor, running_mean: Tensor | None = None, *others: Any, **named: Any
+) -> Tensor:
     if running_mean is not None:
         raise OnnxTrainError("the exporter drops the running statistics of an instance norm")
     return functional.instance_norm(x, None, *others, **named)

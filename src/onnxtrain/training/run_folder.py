@@ -1,19 +1,29 @@
 """The folder of one run: its description, log, checkpoints and deployable model."""
 
 import contextlib
+import datetime
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import filelock
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import read_versioned, write_json
+from onnxtrain.files import read_versioned, typed, write_json
 
 FORMAT_VERSION = 1
+
+
+class _Description(TypedDict):
+    settings: dict[str, Any]
+    date: datetime.date
+    steps: int
+    base: str
+    fingerprints: dict[str, str | None]
+    slice_tokens: int
 
 
 class RunFolder:
@@ -35,7 +45,9 @@ class RunFolder:
             raise OnnxTrainError(
                 f"{self.path} is not a run: it has no run.json. Give the --output of a finetune."
             )
-        return read_versioned(self._description, FORMAT_VERSION)
+        description = read_versioned(self._description, FORMAT_VERSION)
+        typed(description, _Description, self._description)
+        return description
 
     def require_usable(self, *, may_exist: bool) -> None:
         if self.exists and not may_exist:
@@ -81,7 +93,7 @@ class RunFolder:
         for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             with contextlib.suppress(ValueError):  # A line may have been cut by hand.
                 records.append(json.loads(line))
-        return records
+        return [record for record in records if isinstance(record, dict) and "step" in record]
 
     def settle_log(self) -> int:
         """Put the log on the disk, and return its length."""

@@ -5,6 +5,7 @@ The model is never wrapped, so DDP, FSDP2, DeepSpeed, PEFT and saving all see th
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from torch.nn import functional
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
+from onnxtrain import machine
+from onnxtrain.errors import OnnxTrainError
 from onnxtrain.runtime.compute import Precision
 from onnxtrain.torch import DebugOptions, LogLevel
 from onnxtrain.torch.engine import Engine, Ran
@@ -35,6 +38,10 @@ class ORTTrainer(Trainer):
         # On a CPU, Accelerate would ignore fp16 without a word.
         if self.args.fp16 and accelerator.scaler is None and not self.is_deepspeed_enabled:
             accelerator.native_amp, accelerator.scaler = True, torch.GradScaler("cpu")
+        if machine.launched_ranks() > accelerator.num_processes:
+            raise OnnxTrainError("Each rank would train alone. Without a GPU, set `use_cpu`.")
+        if self.args.fsdp and not self.is_fsdp_enabled:
+            warnings.warn("Accelerate ignores `fsdp` here, so nothing is sharded.", stacklevel=3)
 
     def training_step(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         # Here, since a subclass's own `compute_loss` need not call ours.
@@ -63,7 +70,9 @@ class ORTTrainer(Trainer):
     def _on_runtime(self, *, with_loss: bool) -> Iterator[None]:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if self._engines is None or self._engines.model is not model:
-            self._engines = _Engines(model, self._debug_options(), self._loss_inside, self._precision())
+            self._engines = _Engines(
+                model, self._debug_options(), self._loss_inside, self._precision()
+            )
         engines = self._engines
         engines.last = engines.with_loss if with_loss else engines.plain
         with engines.last.installed():
@@ -99,7 +108,9 @@ class ORTSeq2SeqTrainer(ORTTrainer, Seq2SeqTrainer):
 
 
 class _Engines:
-    def __init__(self, model: torch.nn.Module, options: DebugOptions, loss: Any, precision: Precision | None) -> None:
+    def __init__(
+        self, model: torch.nn.Module, options: DebugOptions, loss: Any, precision: Precision | None
+    ) -> None:
         self.model = model
         self.last = self.plain = Engine(model, options, precision=precision)
         named = dataclasses.replace(options, onnx_prefix=f"{options.onnx_prefix or 'export'}_loss")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import require_version
+from onnxtrain.files import require_version, typed
 
 KEY = "onnxtrain.stage"
 FORMAT_VERSION = 1
@@ -48,8 +48,7 @@ def record_of(model: ir.Model) -> StageRecord | None:
     try:
         content = json.loads(model.metadata_props[KEY])
         require_version(content, FORMAT_VERSION, origin)
-        del content["format_version"]
-        return StageRecord(**content)
+        return typed(content, StageRecord, origin)
     except (ValueError, TypeError, AttributeError) as error:
         raise OnnxTrainError(
             f'{origin}: its metadata "{KEY}" is damaged. Split the whole model again.'

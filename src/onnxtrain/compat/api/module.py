@@ -80,7 +80,7 @@ class Module:
             outputs, _ = compiled.program.forward(feeds, self._store.arrays, Keep.NOTHING)
         results: list[Any] = [outputs[name] for name in self._outputs]
         if user_inputs and all(isinstance(each, onnxruntime.OrtValue) for each in user_inputs):
-            results = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, results))
+            results = list(map(_owned, results))
         return results[0] if len(results) == 1 else tuple(results)
 
     def forward(self, *inputs: Any, outputs: Names | None = None) -> tuple[dict[str, Array], Saved]:
@@ -136,7 +136,7 @@ class Module:
         self._store.require_filled()
         parts = [array.reshape(-1) for array in self._floats(trainable_only).values()]
         flat = np.concatenate([np.zeros(0), *parts], dtype=np.float32)
-        return onnxruntime.OrtValue.ortvalue_from_numpy(flat)
+        return _owned(flat)
 
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
         flat = np.asarray(buffer.numpy() if hasattr(buffer, "numpy") else buffer).reshape(-1)
@@ -216,6 +216,13 @@ class Module:
         if compiled.dropouts:
             feeds[modes.SEEDS] = self._random.random_raw(compiled.dropouts).astype(np.int32)
         return feeds | {name: array.copy() for name, array in compiled.statistics.items()}
+
+
+def _owned(array: Array) -> onnxruntime.OrtValue:
+    """A value that only borrowed the array would leave its own `numpy()` pointing at nothing."""
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type)
+    value.update_inplace(array)
+    return value
 
 
 def store_behind(module: Module) -> Store:

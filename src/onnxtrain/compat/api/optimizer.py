@@ -1,6 +1,7 @@
 """The old `Optimizer` and its scheduler."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +64,9 @@ class Optimizer:
         moments = {n: [own[k] for k in (f"{n}/0", f"{n}/1") if k in own] for n in trainable}
         earlier = store.contents.optimizer or odtc.OptimizerState(0, _FIRST_RATE, {})
         if earlier.moments:
-            stored = {f"{n}/{i}": a for n, each in earlier.moments.items() for i, a in enumerate(each)}
+            stored = {
+                f"{n}/{i}": a for n, each in earlier.moments.items() for i, a in enumerate(each)
+            }
             try:
                 self._update.load_state_dict(stored | {"steps": np.array(earlier.step)})
             except OnnxTrainError:
@@ -92,22 +95,26 @@ class Optimizer:
 
 
 class LinearLRScheduler:
-    """Follows the optimizer's count of steps. The very first step is at `initial_lr`."""
+    """Follows the optimizer's count of steps.
+
+    The old runtime mixed up the two counts, and programs were tuned to what it did. So here too
+    the rate rises for `total_step_count` steps, and falls to zero at `warmup_step_count`.
+    """
 
     def __init__(
         self, optimizer: Optimizer, warmup_step_count: int, total_step_count: int, initial_lr: float
     ) -> None:
-        if not 0 <= warmup_step_count <= total_step_count:
-            raise OnnxTrainError(
-                f"`warmup_step_count` must be from 0 to `total_step_count`, not {warmup_step_count}."
-            )
         self._optimizer, self._peak = optimizer, initial_lr
-        self._warmup, self._total = warmup_step_count, total_step_count
-        optimizer.set_learning_rate(initial_lr)
-        if optimizer._state.step:
-            self.step()
+        self._rise, self._end = total_step_count, warmup_step_count
+        if self._end < self._rise:
+            warnings.warn(
+                f"As in onnxruntime-training 1.19.2, the rate will rise for {self._rise} steps and "
+                "then be zero. For a warm-up and a decay, pass the two counts the other way round.",
+                stacklevel=2,
+            )
+        self.step()
 
     def step(self) -> None:
-        done, warmup = self._optimizer._state.step, self._warmup
-        share = done / warmup if done < warmup else (self._total - done) / max(1, self._total - warmup)
+        done, rise = self._optimizer._state.step, self._rise
+        share = done / rise if done < rise else (self._end - done) / max(1, self._end - rise)
         self._optimizer.set_learning_rate(self._peak * max(0, share))

@@ -66,7 +66,9 @@ def compile_for(
     for node in graph:
         if node.op_type == "Dropout" and node.outputs[0].name in source.idle_dropouts:
             node.resize_inputs(2)
-            node.replace_input_with(1, editing.add_weight(graph, f"{node.outputs[0].name}/ratio", _NEVER))
+            node.replace_input_with(
+                1, editing.add_weight(graph, f"{node.outputs[0].name}/ratio", _NEVER)
+            )
     variables = {name for name, array in arrays.items() if is_variable(array)}
     widen(model, ())
     model = prepare(model, variables.union(statistics))

@@ -53,9 +53,7 @@ def read_source(training_path: Path, eval_path: Path | None) -> Source:
         )
     results = [value for value in graph.outputs if value.name not in gradients]
     sibling = training_path.with_name(training_path.name.replace("training_model", "eval_model"))
-    drops = {
-        name_of(node.outputs[0]): _drops(node) for node in graph if node.op_type == "Dropout"
-    }
+    drops = {name_of(node.outputs[0]): _drops(node) for node in graph if node.op_type == "Dropout"}
     # The old runtime fused some of those that drop with the node before them.
     fused = any(node.op_type.endswith("Dropout") and node.op_type != "Dropout" for node in graph)
     if eval_path is None and (sibling == training_path or not sibling.exists()):

@@ -130,7 +130,7 @@ class _Properties:
             self._values[name] = value if isinstance(value, str) else float(np.float32(value))
         else:
             raise OnnxTrainError(
-                f'The property "{name}" must be a string, a float or a 64-bit integer, not {value!r}.'
+                f'The property "{name}" must be a str, a float or a 64-bit int, not {value!r}.'
             )
 
     def __contains__(self, name: str) -> bool:
@@ -160,7 +160,10 @@ class CheckpointState:
 
     @classmethod
     def save_checkpoint(
-        cls, state: "CheckpointState", checkpoint_uri: StrPath, include_optimizer_state: bool = False
+        cls,
+        state: "CheckpointState",
+        checkpoint_uri: StrPath,
+        include_optimizer_state: bool = False,
     ) -> None:
         store = store_of(state)
         store.require_filled()

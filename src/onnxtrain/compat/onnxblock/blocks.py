@@ -17,7 +17,7 @@ __all__ = [
 
 
 class Block(abc.ABC):
-    """Subclasses write `build`, in which `self.base` is the model. They need not call `__init__`."""
+    """Subclasses write `build`, in which `self.base` is the model. `__init__` may be skipped."""
 
     base: onnx.ModelProto
 

@@ -46,7 +46,8 @@ class Base:
 
     def has(self, name: str) -> bool:
         graph = self.model.graph
-        named = any(each.name == name for each in [*graph.input, *graph.initializer])
+        given: list[Any] = [*graph.input, *graph.initializer]
+        named = any(each.name == name for each in given)
         return named or any(name in node.output for node in graph.node)
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:

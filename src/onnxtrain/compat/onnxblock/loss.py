@@ -27,7 +27,10 @@ class _Elementwise(_Loss):
         base = current()
         if not base.has(target_name):
             InputLike(loss_input_name)(target_name)
-        each, operator = self._each(base, loss_input_name, target_name), _REDUCTIONS[self._reduction]
+        each, operator = (
+            self._each(base, loss_input_name, target_name),
+            _REDUCTIONS[self._reduction],
+        )
         return base.node(operator, each, keepdims=0) if operator else each
 
     def _each(self, base: Base, prediction: str, target: str) -> str:
@@ -56,14 +59,18 @@ class BCEWithLogitsLoss(_Elementwise):
         def weighted(values: str, weight: Any) -> str:
             if weight is None:
                 return values
-            return base.node("Mul", values, base.weight("bceloss.weight", np.asarray(weight, dtype)))
+            return base.node(
+                "Mul", values, base.weight("bceloss.weight", np.asarray(weight, dtype))
+            )
 
         # The logarithm of a sigmoid would be infinite for a large logit.
         if_true = base.node("Softplus", base.node("Neg", prediction))
         if_false = base.node("Softplus", prediction)
         others = base.node("Sub", base.weight("one", np.ones((), dtype)), target)
         positive = weighted(base.node("Mul", target, if_true), self._pos_weight)
-        return weighted(base.node("Add", positive, base.node("Mul", others, if_false)), self._weight)
+        return weighted(
+            base.node("Add", positive, base.node("Mul", others, if_false)), self._weight
+        )
 
 
 class CrossEntropyLoss(_Loss):

@@ -82,7 +82,8 @@ def save_checkpoint(
     parameters: Parameters, path_to_checkpoint: StrPath, nominal_checkpoint: bool = False
 ) -> None:
     trainable, frozen = (
-        {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in group} for group in parameters
+        {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in group}
+        for group in parameters
     )
     contents = odtc.Contents(trainable, frozen, is_nominal=nominal_checkpoint)
     odtc.write(Path(path_to_checkpoint), contents)

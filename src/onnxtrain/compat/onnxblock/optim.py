@@ -35,7 +35,9 @@ class AdamW(_Optimizer):
         clip_grad: ClipGradNorm | None = None,
     ) -> None:
         beta1, beta2, eps, decay = map(float, (*betas, eps, weight_decay))
-        self._rule = Rule("adamw", _norm(clip_grad), beta1, beta2, eps, decay, bool(bias_correction))
+        self._rule = Rule(
+            "adamw", _norm(clip_grad), beta1, beta2, eps, decay, bool(bias_correction)
+        )
 
 
 class SGD(_Optimizer):

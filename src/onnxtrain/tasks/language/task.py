@@ -28,7 +28,7 @@ from onnxtrain.tasks.settings import Settings
 _DEFAULT_MAX_LENGTH = 2048
 _SCORED_TOGETHER = 16
 _SAMPLED_ROWS = 64
-_HEAD_PACE = 0.65
+_HEAD_PACE = 0.85
 """The head's time for a weight and a token, beside a layer's: it is all large products."""
 
 
