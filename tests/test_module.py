@@ -91,7 +91,7 @@ def test_an_output_left_out_costs_nothing(monkeypatch):
     model = graphs.model(nodes, {"x": x}, "y,z", {"w": normal(2, 3)})
     _, pullback = onnxtrain.vjp(model, {"x": x}, ["x", "w"])
     loaded, load = [], Session.__init__
-    monkeypatch.setattr(Session, "__init__", lambda self, m: loaded.append(m) or load(self, m))
+    monkeypatch.setattr(Session, "__init__", lambda self, *a: loaded.append(a[0]) or load(self, *a))
     gradients = pullback({"y": np.ones((2, 2))})
     np.testing.assert_allclose(gradients["x"], np.exp(x) * [1, 1, 0, 0], rtol=1e-6)
     assert not gradients["w"].any()
