@@ -84,7 +84,11 @@ def at_each_write(run, act):
 
 def _size(path):
     """The log's timings vary in length, and so do the files that depend on them."""
-    return path.read_bytes().count(b"\n") if path.suffix.startswith(".json") else path.stat().st_size > 0
+    return (
+        path.read_bytes().count(b"\n")
+        if path.suffix.startswith(".json")
+        else path.stat().st_size > 0
+    )
 
 
 def contents(folder):

@@ -319,19 +319,21 @@ def test_a_decoder_returns_its_cache_and_keeps_its_tied_weights():
     assert torch.equal(*(each.generate(ids, max_new_tokens=3) for each in pair))
 
 
-def test_a_head_that_only_a_loss_reads_runs_in_slices(monkeypatch):
-    monkeypatch.setattr(heads, "LOGIT_BYTES", 1)
-    rows, feeds = [], heads.SlicedHead._feeds
-
-    def watched(head, hidden, *others):
-        rows.append(len(hidden))
-        return feeds(head, hidden, *others)
-
-    monkeypatch.setattr(heads.SlicedHead, "_feeds", watched)
+@pytest.mark.parametrize("kind", ["tied", "frozen", "with a bias"])
+def test_a_head_that_only_a_loss_reads_runs_in_slices(kind, monkeypatch):
+    monkeypatch.setattr(heads.common, "LOGIT_BYTES", 1)
+    monkeypatch.setattr(heads.common, "BAND", 40)
+    rows, add_up = [], heads.variable.summed_loss
+    monkeypatch.setattr(
+        heads.variable, "summed_loss", lambda *a: rows.append(len(a[0])) or add_up(*a)
+    )
+    decoder = tiny_gpt2()
+    if kind != "tied":
+        decoder.lm_head = nn.Linear(16, 97).requires_grad_(kind != "frozen")
 
     def call(net, ids, labels):
         return 3 * net.c(ids, labels=labels).loss + net.a.weight.square().sum()
 
     ids = torch.randint(97, (3, 12))
-    compare(both(Net(call, c=tiny_gpt2())), ids, ids.masked_fill(torch.arange(12) < 4, -100))
+    compare(both(Net(call, c=decoder)), ids, ids.masked_fill(torch.arange(12) < 4, -100))
     assert sum(rows) == 3 * 8 and max(rows) <= 8

@@ -13,7 +13,7 @@ from onnxtrain.autodiff.rules import quantized
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.graph import mapping
 from onnxtrain.runtime.program import Keep
-from onnxtrain.tasks.language import causal_lm, heads
+from onnxtrain.tasks.language import heads
 from onnxtrain.tasks.language.slices import Slicer
 from onnxtrain.transforms import stages
 from onnxtrain.transforms.packing import map_tokens
@@ -37,7 +37,7 @@ def plain(built):
     @functools.cache
     def of(family):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(causal_lm, "linear_head", lambda *_: None)
+            patch.setattr(heads, "linear_head", lambda *_: None)
             return result(built(family), pack=False)
 
     return of
@@ -51,9 +51,9 @@ SAVINGS = {
     "some recomputed": ([], {"recomputed": slice(2)}),
     "streamed": ([], {"streams": True}),
     "weights in bands": ([(quantized, "BAND_WEIGHTS", 3000)], {}),
-    "head in bands": ([(heads, "BAND", 37)], {}),
+    "head in bands": ([(heads.common, "BAND", 37)], {}),
     "head in slices": (
-        [(causal_lm, "linear_head", lambda *_: None), (heads, "LOGIT_BYTES", 7 * 4 * 320)],
+        [(heads, "linear_head", lambda *_: None), (heads.common, "LOGIT_BYTES", 7 * 4 * 320)],
         {},
     ),
 }
@@ -76,25 +76,28 @@ def test_no_saving_changes_the_loss_or_the_gradients(family, saving, built, plai
 
 
 @pytest.mark.parametrize(
-    ("family", "precision", "trainable", "banded"),
+    ("family", "precision", "trainable", "kind"),
     [
-        ("llama", "fp32", [], True),  # Tied, and stored by rows.
-        ("mistral", "fp32", [], True),
-        ("mistral", "fp16", [], True),
-        ("phi2", "int4", [], True),  # With a bias.
-        ("phi2", "fp32", [], True),
-        ("granite", "int4", [], True),  # Scaled.
-        ("gemma2", "int4", [], False),  # Capped.
-        ("mistral", "fp32", ["lm_head"], False),
+        ("llama", "fp32", [], "Banded"),  # Tied, and stored by rows.
+        ("mistral", "fp32", [], "Banded"),
+        ("mistral", "fp16", [], "Banded"),
+        ("phi2", "int4", [], "Banded"),  # With a bias.
+        ("phi2", "fp32", [], "Banded"),
+        ("granite", "int4", [], "Banded"),  # Scaled.
+        ("gemma2", "int4", [], "Sliced"),  # Capped.
+        ("mistral", "fp32", ["lm_head"], "Variable"),
+        ("phi2", "fp32", ["lm_head"], "Variable"),
+        ("phi2", "fp32", ["lm_head.weight"], "Variable"),
+        ("phi2", "fp32", ["lm_head.bias"], "Sliced"),
+        ("granite", "fp32", ["all"], "Variable"),
     ],
 )
-def test_a_frozen_linear_head_runs_in_bands(
-    family, precision, trainable, banded, built, monkeypatch
-):
-    monkeypatch.setattr(heads, "BAND", 100)
+def test_a_linear_head_runs_in_bands(family, precision, trainable, kind, built, monkeypatch):
+    monkeypatch.setattr(heads.common, "LOGIT_BYTES", 1)
+    monkeypatch.setattr(heads.common, "BAND", 100)
     models = [randomise(open_model(built(family, precision), trainable, LoRA(rank=2)))]
-    assert isinstance(models[0]._head, heads.BandedHead) == banded
-    monkeypatch.setattr(causal_lm, "linear_head", lambda *_: None)
+    assert type(models[0]._head).__name__ == f"{kind}Head"
+    monkeypatch.setattr(heads, "linear_head", lambda *_: None)
     models.append(randomise(open_model(built(family, precision), trainable, LoRA(rank=2))))
     ours, theirs = ([m.accumulate(ROWS, 0.2), m.total_loss(ROWS)] for m in models)
     assert ours == pytest.approx(theirs, rel=1e-6)

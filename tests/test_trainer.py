@@ -34,8 +34,8 @@ def trained(name, folder, **options):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 )
 def test_it_follows_the_stock_trainer(name, smoothing, with_loss, tmp_path, monkeypatch):
-    sliced, loss = [], heads.SlicedHead.loss
-    monkeypatch.setattr(heads.SlicedHead, "loss", lambda *all: sliced.append(1) or loss(*all))
+    sliced, loss = [], heads.VariableHead.loss
+    monkeypatch.setattr(heads.VariableHead, "loss", lambda *all: sliced.append(1) or loss(*all))
     options = {"label_smoothing_factor": smoothing, "use_module_with_loss": with_loss}
     ours, stock = trained(name, tmp_path, **options)
     assert_follows(ours, stock)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,7 +56,9 @@ class _Flat(torch.nn.Module):
             versions = [tensor._version for tensor in tensors]
             with tracing.for_training():
                 results, shape = trees.flatten(call(module, *given[0], **given[1]))
-            if trees.flatten(given)[1] != skeleton or versions != [t._version for t in tensors]:
+            left, structure = trees.flatten(given)
+            is_same = structure == skeleton and all(map(operator.is_, left, tensors))
+            if not is_same or versions != [tensor._version for tensor in tensors]:
                 raise OnnxTrainError("`forward` changes its arguments, as it does to fill a cache")
             after = counters_of(module)
             if changed := [name for name, count in counters.items() if after.get(name) != count]:

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from onnxtrain.arrays import Rows
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.devices import on_host
-from onnxtrain.torch.steps import Step
+from onnxtrain.torch.steps import LastUse, Step
 from onnxtrain.torch.twin import widened
 
 
@@ -66,11 +66,12 @@ class _Function(torch.autograd.Function):
         arrived = {n: g for n, g in zip(context.outputs, gradients, strict=True) if g is not None}
         given, found = _arrays(tensors), {}
         saved = context.saved | {key: given[name] for key, name in context.borrowed.items()}
+        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
         if arrived:
             if context.constants is not None:
                 saved = step.forward(context.constants | given, save=True)[1]
-            found = step.backward(given, saved, _arrays(arrived))
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            found = step.backward(given, LastUse(saved) if is_last else saved, _arrays(arrived))
+        if is_last:
             context.saved = context.constants = None  # The loss keeps this context alive.
         return None, *(
             _gradient(found.pop(name), tensor) if needed and name in found else None

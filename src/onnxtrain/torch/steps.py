@@ -28,6 +28,10 @@ _MANY_CLASSES = 4096
 _ANY_TOKENS = 1 << 30
 
 
+class LastUse(dict[str, Array]):
+    """Saved values that no later backward pass will read."""
+
+
 class Step(Protocol):
     """As a `Stage`."""
 
@@ -137,7 +141,7 @@ class _HeadLoss:
         self._parameters = {name_of(value): _blank(value) for value in weights}
         self._gradients: dict[str, Array] = {}
         wrt = [value for value in read if value in live]
-        self._head = heads.SlicedHead(cut, wrt, self._parameters, self._gradients, compute)
+        self._head = heads.head_for(cut, wrt, self._parameters, self._gradients, compute)
         self.is_differentiable = bool(wrt)
 
     def forward(
@@ -153,11 +157,8 @@ class _HeadLoss:
         self._parameters.update({name: values[name] for name in self.parameter_names})
         self._gradients.update(flat_zeros({name: values[name] for name in self._trained if save}))
         try:
-            targets, total, slopes = (
-                heads.Targets(tokens, labels[tokens], self._smoothing),
-                0.0,
-                None,
-            )
+            targets = heads.Targets(tokens, labels[tokens], self._smoothing)
+            total, slopes = 0.0, None
             if len(tokens):
                 total, slopes = self._head.loss(rows, targets, 1.0 if save else None, _ANY_TOKENS)
             saved = dict(self._gradients)
@@ -176,7 +177,8 @@ class _HeadLoss:
         gradients: Mapping[str, Array],
     ) -> dict[str, Array | Rows]:
         (factor,) = gradients.values()
-        return {name: gradient * factor for name, gradient in saved.items()}
+        spent = isinstance(saved, LastUse)
+        return {n: np.multiply(g, factor, out=g if spent else None) for n, g in saved.items()}
 
 
 def _head_of(

@@ -1,4 +1,4 @@
-"""A frozen output head as `scale * (hidden @ W.T + bias)`, whose rows can be read in bands."""
+"""An output head as `scale * (hidden @ W.T + bias)`, whose rows can be read in bands."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -40,9 +40,12 @@ class LinearHead:
 def linear_head(
     hidden: ir.Value, logits: ir.Value, parameters: Collection[str], opset: int
 ) -> LinearHead | None:
-    """None if the head is trained, or does more than this, such as capping its logits."""
+    """None if the head does more than this, such as capping its logits.
+
+    Its matrix may be among the `parameters`, and then its bias may too.
+    """
     nodes = nodes_for([logits], {hidden})
-    if logits.dtype != _FLOAT or any(value.name in parameters for value in free_values(nodes)):
+    if logits.dtype != _FLOAT:
         return None
     changing = downstream(nodes, [hidden])
     product, *tail = (node for node in nodes if node.outputs[0] in changing)
@@ -70,7 +73,12 @@ def linear_head(
         else:
             return None
         last = node.outputs[0]
-    return LinearHead(product, *found, bias, scale)
+    variables = {value for value in free_values(nodes) if value.name in parameters}
+    if variables:
+        matrix, is_plain = found[0], bias is None or bias.producer() is None
+        if matrix not in variables or matrix.dtype != _FLOAT or not is_plain:
+            return None
+    return LinearHead(product, *found, bias, scale) if variables <= {found[0], bias} else None
 
 
 def _stored_matrix(product: ir.Node, opset: int) -> tuple[ir.Value, bool] | None:
@@ -95,5 +103,5 @@ def _stored_matrix(product: ir.Node, opset: int) -> tuple[ir.Value, bool] | None
             return None
         by_columns ^= view.op_type == "Transpose" and view.attributes.get_ints("perm", [1])[0] == 1
         matrix = view.inputs[0]
-    is_stored = matrix.const_value is not None and len(matrix.const_value.shape) == 2
+    is_stored = matrix.producer() is None and len(dims_of(matrix) or ()) == 2
     return (matrix, by_columns) if is_stored else None

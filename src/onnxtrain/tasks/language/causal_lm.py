@@ -9,7 +9,6 @@ from onnxtrain.arrays import Rows, flat_zeros
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import mapping
-from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
@@ -19,7 +18,6 @@ from onnxtrain.runtime.slices import Slice, Sums
 from onnxtrain.tasks.language import heads, training_graph
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.slices import Slicer
-from onnxtrain.transforms.linear_head import linear_head
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.packing import map_tokens
 from onnxtrain.transforms.tuning import Tuning
@@ -56,14 +54,8 @@ class CausalLM:
         """Everything before the head."""
         self._trains_body = graph.hidden in self.program.reached
         self.head_weights = graph.vocabulary * graph.width
-        self._head: heads.Head
-        if linear := linear_head(
-            graph.hidden, graph.logits, self.parameters, opset_of(graph.model)
-        ):
-            self._head = heads.BandedHead(graph, linear, compute.devices[-1])
-        else:
-            wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
-            self._head = heads.SlicedHead(graph, wrt, self.parameters, self.gradients, compute)
+        wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
+        self._head = heads.head_for(graph, wrt, self.parameters, self.gradients, compute)
         self.program.require_gradients([v for v in weights if v not in self._head.reached])
         self.head_parameters = [name_of(v) for v in weights if v in self._head.reached]
         self._slicer = Slicer(
