@@ -160,6 +160,7 @@ IMAGE = {"messages": turns(["", "", "red"], wrap=lambda text: text or [{"type": 
         ("a.jsonl", json.dumps(IMAGE), 'message 1, a part of the content is "image_url"'),
         ("a.parquet", as_parquet([{"text": "red"}, {"text": " "}]), 'row 2: "text" is empty'),
         ("a.parquet", as_parquet([{"text": "red"}])[:-9], "cannot be read as Parquet"),
+        ("a.json", f"```json\n[{GOOD}]\n```", "line 1: JSON has no comments and no Markdown"),
         ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",

@@ -2,7 +2,10 @@
 
 import html
 import json
+import os
 import re
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -53,6 +56,14 @@ def test_a_language_model_shows_its_curves_settings_and_answers(finetune, cli, t
     for text in (answer["base"], answer["tuned"], "red green<|im_end|>"):
         assert plain(text) in page.text
     assert re.search(r"lr\s+0.003", page.text)
+
+
+def test_a_pipe_that_takes_only_ascii(built, tmp_path):
+    (data := tmp_path / "rows.txt").write_text("café", "utf-8")
+    command = [sys.executable, "-m", "onnxtrain", "finetune", built(), "--data", data, "--dry-run"]
+    variables = os.environ | {"PYTHONIOENCODING": "ascii"}
+    shown = subprocess.check_output([*command, "--output", tmp_path / "run"], env=variables)
+    assert b"af\\xe9" in shown
 
 
 def test_answers_that_would_not_fit_are_left_out_and_can_be_added(

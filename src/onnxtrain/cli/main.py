@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import io
 import runpy
 import sys
 from pathlib import Path
@@ -198,6 +199,8 @@ app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")(stages.
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe may take less than all of Unicode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="onnxtrain")
     except OnnxTrainError as error:

@@ -1,5 +1,6 @@
 """The rows of a file, for a classifier: a text and its label."""
 
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,8 @@ class Labelled(Store):
         self._digest.update("\0".join(codes).encode(errors="replace"))
         spellings: dict[str, list[str]] = {}
         for label in codes:
-            spellings.setdefault(label.casefold(), []).append(label)
+            plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+            spellings.setdefault(plain, []).append(label)
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
             self.notices.append(
                 f"{self._path}: these count as separate labels: {listing(alike, 3)}."

@@ -48,6 +48,8 @@ def parse_json(text: str) -> Any:
     try:
         value = _DECODER.decode(decoded(text))
     except json.JSONDecodeError as error:
+        if text.startswith(("```", "//", "#")):
+            raise BadRowError("JSON has no comments and no Markdown fences. Remove it") from None
         raise BadRowError(
             f"the row is not valid JSON ({error.msg} at column {error.colno}). "
             "Put one whole JSON object on each line"

@@ -69,7 +69,7 @@ class Store:
                 self.notices.append(f"{path}: {count} {what} ({row.unit} {named}{rest}).")
         if not len(self):
             remedies = self.notices or ["Add some."]
-            raise OnnxTrainError("\n".join([f"{self._path} has no rows to learn from.", *remedies]))
+            raise OnnxTrainError(" ".join([f"{self._path} has no rows to learn from.", *remedies]))
 
     def _count(self, line: int, outcome: str) -> None:
         self._outcomes.setdefault(outcome, array.array("q")).append(line)
