@@ -24,7 +24,9 @@ def parse_options():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     names, add = [row.name for row in ROWS], parser.add_argument
-    add("data", type=Path, help="a folder with train.jsonl and valid.jsonl of single-turn chats")
+    add(
+        "data", type=Path, help="a folder with train.jsonl and valid.jsonl: see docs/performance.md"
+    )
     add("--rows", nargs="*", choices=names, default=names, metavar="NAME", help="none: only report")
     add("--contenders", nargs="+", default=["*"], metavar="NAME", help="names, or 'onnxtrain*'")
     add("--rounds", type=positive, help="default: 2, or 1 for the rows that are about memory")

@@ -24,7 +24,7 @@ from onnxtrain import machine
 from onnxtrain.distributed.ranks import divide
 
 MODES = ["data", "zero3", "pipeline"]
-pytestmark = pytest.mark.filterwarnings("ignore")  # The exporter's.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # The exporter's warnings.
 
 
 @pytest.fixture(scope="module")

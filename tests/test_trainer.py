@@ -73,6 +73,7 @@ def test_a_subclass_with_its_own_loss_runs_on_the_runtime(tmp_path):
     assert_follows(*pair)
 
 
+@pytest.mark.slow
 def test_resuming_with_dropout_and_recomputation_is_exact(tmp_path):
     make = functools.partial(
         trainer_for,
@@ -87,6 +88,7 @@ def test_resuming_with_dropout_and_recomputation_is_exact(tmp_path):
     assert logged(resumed) == pytest.approx(logged(whole), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_one_run_trains_evaluates_generates_and_saves(tmp_path):
     kinds = [
         (ORTSeq2SeqTrainer, ORTSeq2SeqTrainingArguments),

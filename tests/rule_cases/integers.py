@@ -28,12 +28,12 @@ def dynamic_product(grid, dtype):
         positive(*grid),
         levels(*grid, dtype=dtype) // 8,
     )
-    matrix = torch.tensor((weight.astype(np.float32) - zero) * scale)
+    matrix = (weight.astype(np.float32) - zero) * scale
     return Case(
         f"{MICROSOFT}.DynamicQuantizeMatMul",
         [normal(2, 3, 8), Const(weight), Const(scale), Const(zero), normal(5)],
         note=f"{np.dtype(dtype)}, scales {grid}",
-        reference=lambda x, bias: rounded_by_range(x) @ matrix + bias,
+        reference=lambda x, bias: rounded_by_range(x) @ torch.tensor(matrix) + bias,
     )
 
 
@@ -51,9 +51,9 @@ def fake_quantize(grid, dtype, spread, **attributes):
     """`spread` lays the scales out against an input of `[3, 4, 5]`."""
     info = ml_dtypes.iinfo(dtype)
     scale, zero = positive(*grid) / np.float32(info.max), levels(*grid, dtype=dtype)
-    step, point = (torch.tensor(spread(np.asarray(a, np.float32))) for a in (scale, zero))
 
     def reference(x):
+        step, point = (torch.tensor(spread(np.asarray(a, np.float32))) for a in (scale, zero))
         level = (x.detach() / step).round() + point
         kept = level.clamp(info.min, info.max)
         return (kept - point) * step + (x - x.detach()) * (kept == level)

@@ -1,9 +1,12 @@
 """The old runtime's checkpoint: a FlatBuffer tagged ODTC, with large tensors in `NAME.data`."""
 
 import contextlib
+import functools
 import importlib
 import math
 import struct
+import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +15,7 @@ from typing import Any, BinaryIO
 import flatbuffers
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_file
@@ -24,6 +28,7 @@ VERSION = 2
 INLINE_BYTES = 1800 << 20
 """A FlatBuffer ends at 2 GB. Beyond this much, tensors go into the second file."""
 _TAG, _GROUP = b"ODTC", "group0"
+_CLASSES = "ort_flatbuffers_py"
 _KINDS: dict[str, type] = {"Int": int, "Float": float, "String": str}
 
 
@@ -220,10 +225,17 @@ def _each(table: Any, vector: str) -> Iterator[Any]:
     return map(item, range(getattr(table, f"{vector}Length")()))
 
 
+@functools.cache
 def _schema(table: str) -> Any:
-    """The stock wheel still ships the generated classes. Its package puts them on the path."""
-    importlib.import_module("onnxruntime.tools.ort_format_model")
-    return importlib.import_module(f"ort_flatbuffers_py.fbs.{table}")
+    """The stock wheel still ships the generated classes, which import each other from the top.
+
+    The package that holds them is passed over, since it would import PyTorch.
+    """
+    if _CLASSES not in sys.modules:
+        folder = Path(onnxruntime.__file__).parent / "tools/ort_format_model" / _CLASSES
+        sys.modules[_CLASSES] = package = types.ModuleType(_CLASSES)
+        package.__path__ = [str(folder)]
+    return importlib.import_module(f"{_CLASSES}.fbs.{table}")
 
 
 def _data_file(path: Path) -> Path:

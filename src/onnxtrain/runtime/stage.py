@@ -96,8 +96,9 @@ class Template:
             parts = [each or [g] for each, g in zip(rows, gradients.values(), strict=True)]
             graph = self.derivative.backward([value for part in parts for value in part])
             given = {*self.fed, *self.derivative.saved, *self.derivative.seeds.values()}
-            self._backward[key] = None
-            if gradients:
+            if not gradients:
+                self._backward[key] = None
+            else:
                 nodes, inputs, outputs = self._lower(graph, given)
                 inputs = [self._stored.get(value, value) for value in inputs]
                 loaded = self._load(half.restoring(nodes, self._stored), inputs, outputs)
