@@ -4,6 +4,7 @@ import logging
 import sys
 from types import SimpleNamespace
 
+import absent  # noqa: F401
 import pytest
 import tiny_models
 from rule_cases.case import reseed
@@ -30,6 +31,11 @@ def only_our_rules():
     RULED.clear()
 
 
+@pytest.fixture(autouse=True)
+def no_fall_back(monkeypatch):
+    monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """The Transformers folder of a family."""
@@ -46,9 +52,9 @@ def built(tmp_path_factory, original):
     """The genai folder of a family, at a precision and with the builder's options."""
 
     @functools.cache
-    def folder(family="llama", precision="int4", *options):
+    def folder(family="llama", precision="int4", *options, provider="cpu"):
         target = tmp_path_factory.mktemp(f"{family}-{precision}")
-        return tiny_models.build(original(family), target, precision, options)
+        return tiny_models.build(original(family), target, precision, options, provider)
 
     return folder
 

@@ -6,13 +6,24 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime
 
-from onnxtrain.autodiff.registry import DETACH, RULES, GradientFunction, Gradients, Rule
+from onnxtrain.autodiff.registry import RULES, GradientFunction, Gradients, Rule
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph import inference, libraries
 from onnxtrain.graph.editing import detach
 from onnxtrain.graph.expression import Node, Tensor, new_name
-from onnxtrain.graph.walk import INTERNAL, label_of, operator_of
+from onnxtrain.graph.walk import DETACH, INTERNAL, label_of, operator_of
+
+
+def load_library(library: StrPath) -> None:
+    """Make a shared library's operators known to every later session."""
+    if (path := Path(library).absolute()) not in libraries.LIBRARIES:
+        try:
+            onnxruntime.SessionOptions().register_custom_ops_library(str(path))
+        except Exception as error:  # The runtime's errors share no narrower base.
+            raise OnnxTrainError(f"{library} does not load: {error}\nCheck the path.") from error
+        libraries.LIBRARIES.append(path)
+        inference.forget()
 
 
 def register_gradient(
@@ -24,13 +35,8 @@ def register_gradient(
     or one from `library`, a shared library of custom operators. The rule replaces any that the
     operator has, for models that are loaded afterwards.
     """
-    if library is not None and Path(library).absolute() not in libraries.LIBRARIES:
-        try:
-            onnxruntime.SessionOptions().register_custom_ops_library(str(Path(library).absolute()))
-        except Exception as error:  # The runtime's errors share no narrower base.
-            raise OnnxTrainError(f"{library} does not load: {error}\nCheck the path.") from error
-        libraries.LIBRARIES.append(Path(library).absolute())
-        inference.forget()
+    if library is not None:
+        load_library(library)
 
     def register(function: GradientFunction) -> GradientFunction:
         def for_inlined(node: Node, dy: Tensor) -> Gradients:
@@ -43,7 +49,6 @@ def register_gradient(
         RULES[operator] = Rule(gradient=function, broadcasts=True)
         RULES[_stand_in(operator)] = Rule(for_inlined, _first_input, True, broadcasts=True)
         libraries.RULED.add(operator)
-        RULES[DETACH] = Rule(formula=_first_input, keep_kernel=True)
         return function
 
     return register

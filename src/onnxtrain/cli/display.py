@@ -1,5 +1,6 @@
 """Progress and messages, on standard error. Results go to standard output."""
 
+import math
 import time
 from types import TracebackType
 from typing import Any, Self
@@ -10,16 +11,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.text import Text
 
 from onnxtrain.cli.profiles import profile_text
+from onnxtrain.errors import plain
 from onnxtrain.tasks.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 10
-
-
-def plain(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
-    return "".join(
-        ascii(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c < "\xa0" else c for c in text
-    )
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -80,7 +75,8 @@ class Display(Observer):
         if record:
             speed = record["tokens"] / record["seconds"]
             memory = psutil.Process().memory_info().rss / 1e9
-            status = f"loss {record['loss']:.3f}  {speed:,.0f} tokens/s  {memory:.2f} GB  {status}"
+            loss = math.nan if record["loss"] is None else record["loss"]
+            status = f"loss {loss:.3f}  {speed:,.0f} tokens/s  {memory:.2f} GB  {status}"
             due = now - self._printed >= _SECONDS_BETWEEN_LINES or self._done == self._total
             if due and not self._console.is_terminal:
                 self.notify(f"step {self._done}/{self._total}  {status}")

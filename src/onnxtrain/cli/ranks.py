@@ -4,14 +4,14 @@ import contextlib
 import importlib.util
 from contextlib import AbstractContextManager
 
-from onnxtrain import machine
+from onnxtrain import machine, versions
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.training.strategy import Parallel, Strategy
 
 _LAUNCH = "torchrun --nproc-per-node 2 -m onnxtrain finetune"
 
 
-def strategy_for(mode: Parallel | None) -> AbstractContextManager[Strategy]:
+def strategy_for(mode: Parallel | None, device: str) -> AbstractContextManager[Strategy]:
     ranks = machine.launched_ranks()
     if mode is None:
         if ranks > 1:
@@ -24,8 +24,9 @@ def strategy_for(mode: Parallel | None) -> AbstractContextManager[Strategy]:
         raise OnnxTrainError(
             "--parallel needs PyTorch. Install the `distributed` extra (onnxtrain[distributed])."
         )
+    versions.require("torch")
     if not ranks:
         raise OnnxTrainError(f"--parallel needs a launcher. Start it as: {_LAUNCH} ...")
     from onnxtrain.distributed.launch import joined
 
-    return joined(mode)
+    return joined(mode, on_cuda=device.lower() == "cuda")

@@ -1,15 +1,15 @@
 """The rows of a file, for a classifier: a text and its label."""
 
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from onnxtrain.data.records import BadRowError, tidy
-from onnxtrain.data.store import Store
+from onnxtrain.data.store import Files, Store
 from onnxtrain.data.tokenizer import encode
 from onnxtrain.errors import OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
@@ -29,7 +29,7 @@ class Labelled(Store):
 
     def __init__(
         self,
-        path: Path,
+        files: Files,
         tokenizer: tokenizers.Tokenizer,
         *,
         text_column: str | None,
@@ -37,7 +37,7 @@ class Labelled(Store):
         classes: Collection[str] | None,
         skip_bad_rows: bool,
     ) -> None:
-        super().__init__(path)
+        super().__init__(files)
         self._asked = text_column and tidy(text_column), label_column and tidy(label_column)
         self._columns: tuple[str, str] | None = None
         self._classes = classes
@@ -59,9 +59,12 @@ class Labelled(Store):
         self._digest.update("\0".join(codes).encode(errors="replace"))
         spellings: dict[str, list[str]] = {}
         for label in codes:
-            spellings.setdefault(label.casefold(), []).append(label)
+            plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+            spellings.setdefault(plain, []).append(label)
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
-            self.notices.append(f"{path}: these count as separate labels: {listing(alike, 3)}.")
+            self.notices.append(
+                f"{self._path}: these count as separate labels: {listing(alike, 3)}."
+            )
 
     def __getitem__(self, index: int) -> Example:
         numbers = self._read(index)

@@ -15,7 +15,7 @@ from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
-from onnxtrain.graph import mapping
+from onnxtrain.graph import limits, mapping
 from onnxtrain.graph.libraries import RULED
 
 Array = NDArray[Any]
@@ -27,19 +27,47 @@ _FETCH_AGAIN = "Download or copy it again."
 
 def load(model: ModelLike) -> ir.Model:
     """A private copy of the model's structure, which shares weights with the source."""
-    origin = None
     if isinstance(model, ir.Model):
-        loaded = model.clone()
-    elif isinstance(model, onnx.ModelProto):
-        loaded = ir.serde.deserialize_model(model)
-    elif isinstance(model, str | os.PathLike):
-        origin = Path(model)
-        loaded = _read(origin)
-        loaded.meta["origin"] = origin
-    else:
+        return _opened(model.clone(), None)
+    if isinstance(model, onnx.ModelProto):
+        return load_proto(model, None)
+    if isinstance(model, str | os.PathLike):
+        return load_proto(read_proto(Path(model)), Path(model))
+    raise OnnxTrainError(
+        f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
+    )
+
+
+def load_proto(proto: onnx.ModelProto, origin: Path | None) -> ir.Model:
+    """As `load`, for a model that was read from `origin` without its external weights."""
+    try:
+        if not _names_are_text(proto):
+            raise ValueError("a name is not UTF-8")
+        return _opened(ir.serde.deserialize_model(proto), origin)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        while error.__cause__:
+            error = error.__cause__  # type: ignore[assignment]
+        cause = str(error).partition("\n")[0][:200].rstrip(".")
         raise OnnxTrainError(
-            f"A model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model)}."
-        )
+            f"{origin or 'The model'} is damaged: {cause}. {_FETCH_AGAIN}"
+        ) from error
+
+
+def _names_are_text(proto: onnx.ModelProto) -> bool:
+    """Protobuf hands over bytes instead."""
+    graph = proto.graph
+    nodes = (
+        name for n in graph.node for name in (n.name, n.op_type, n.domain, *n.input, *n.output)
+    )
+    others = [graph.name, *(each.domain for each in proto.opset_import)]
+    others += [each.name for group in (graph.input, graph.output) for each in group]
+    return all(isinstance(name, str) for name in [*nodes, *others])
+
+
+def _opened(loaded: ir.Model, origin: Path | None) -> ir.Model:
+    if origin:
+        loaded.meta["origin"] = origin
+    limits.require_within_limits(loaded)
     flatten(loaded, keep=RULED)
     weights = _WeightReader(origin)
     for graph in loaded.graphs():
@@ -107,19 +135,21 @@ def name_of(value: ir.Value) -> str:
     return value.name
 
 
-def _read(path: Path) -> ir.Model:
+def read_proto(path: Path) -> onnx.ModelProto:
     try:
         proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise OnnxTrainError(
             f"{path}: {error.strerror}. Give the path of an .onnx file."
         ) from error
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise OnnxTrainError(f"{path} {limits.TOO_DEEP}") from error
         proto = onnx.ModelProto()
     # The opsets are stored last, so a file that was cut between two fields lacks them.
     if not proto.HasField("graph") or not proto.opset_import:
         raise OnnxTrainError(f"{path} is truncated, or is not an ONNX model. {_FETCH_AGAIN}")
-    return ir.serde.deserialize_model(proto)
+    return proto
 
 
 class _WeightReader:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from onnxtrain import machine
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
+from onnxtrain.runtime.damage import damage_named
 from onnxtrain.runtime.plan import MemoryPlan, make_plan, show_bytes
 from onnxtrain.runtime.profile import Profiler
 from onnxtrain.tasks.classify.encoder import Encoder
@@ -19,7 +21,11 @@ from onnxtrain.tasks.detect import detect
 from onnxtrain.tasks.hub import locate
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.task import LanguageTask
+from onnxtrain.tasks.model_folder import ModelFolder
 from onnxtrain.tasks.observer import Observer
+from onnxtrain.tasks.report.findings import Findings, find
+from onnxtrain.tasks.report.reporter import Reporter, ReportTo
+from onnxtrain.tasks.report.summary import summarise
 from onnxtrain.tasks.sameness import differences, require_resumable
 from onnxtrain.tasks.settings import Settings
 from onnxtrain.tasks.task import Task, validate
@@ -44,10 +50,12 @@ class Finetune:
         resume: bool = False,
         overwrite: bool = False,
         profile: bool = False,
+        report_to: ReportTo = "html",
     ) -> None:
         if resume and overwrite:
             raise OnnxTrainError("--resume keeps a run and --overwrite discards it. Pass one.")
         self._folder, self._observer, self._strategy = RunFolder(output), observer, strategy
+        self._reporter = Reporter(self._folder, report_to, observer)
         self._may_exist = resume or overwrite
         self._earlier, date = strategy.from_leader(lambda: self._look_at_folder(resume))
         settings = _anchored(settings)
@@ -56,11 +64,12 @@ class Finetune:
         if source.graph.parent.resolve().is_relative_to(output.resolve()):
             raise OnnxTrainError(f"The model lies inside {output}. Choose another --output.")
         self._today = datetime.date.fromisoformat(date)
-        self._task: Task = (
-            ClassifyTask(Encoder(source), settings, observer)
-            if (settings.task or detect(source)) == "classify"
-            else LanguageTask(Decoder(source), settings, self._today, observer)
-        )
+        with damage_named(source.graph):
+            self._task: Task = (
+                ClassifyTask(Encoder(source), settings, observer)
+                if (settings.task or detect(source)) == "classify"
+                else LanguageTask(Decoder(source), settings, self._today, observer)
+            )
         if notice := self._task.tuning.notice():
             observer.notify(notice)
         self._settings = settings = self._task.settings
@@ -75,6 +84,8 @@ class Finetune:
         if strategy.size > 1:
             self._require_same_job_as_leader()
         strategy.adopt(self._task)
+        for notice in self._task.program(training=True).notices:
+            observer.notify(notice)
         self._memory = self._plan_memory()
 
     def plan(self) -> dict[str, Any]:
@@ -104,8 +115,16 @@ class Finetune:
             self._strategy.drop_gradients()
             self._strategy.from_leader(self._write)
             self._validate(self._steps)
+            report = self._strategy.from_leader(lambda: self._reporter.finish(self._findings))
             memory = self._strategy.from_all([machine.peak_bytes(), state_bytes]).astype(int)
-            return self._summary(*memory.T.tolist()) if self._strategy.leads else None
+            if not self._strategy.leads:
+                return None
+            summary = summarise(self._folder, self._steps, *memory.T.tolist())
+            if summary["peak_memory"] > (self._settings.max_memory or math.inf):
+                took = show_bytes(summary["peak_memory"])
+                self._observer.notify(f"The run went over --max-memory: it took {took}.")
+            profile = {"profile": self._profiler.result} if self._profiler else {}
+            return summary | {"report": report} | profile
 
     def _look_at_folder(self, resume: bool) -> tuple[dict[str, Any] | None, str]:
         """The description of the run to resume, and the run's date."""
@@ -126,13 +145,14 @@ class Finetune:
         if not done:
             self._validate(0)
         save = functools.partial(state.save, self._folder)
-        loop = Loop(strategy, optimizer, self._schedule, self._batch, save, every)
+        loop = Loop(strategy, optimizer, self._batch, save, every)
         if self._profiler:
             around = self._profiler.around_steps(self._steps - done)
             loop = dataclasses.replace(loop, around_step=around)
         self._observer.begin("Training", self._steps, done)
         done = loop.run(done, self._steps, self._report)
         if done < self._steps:
+            strategy.from_leader(self._reporter.finish)
             raise OnnxTrainError(
                 f"Stopped after step {done}, which is saved. Add --resume to continue."
             )
@@ -203,10 +223,13 @@ class Finetune:
             if self._earlier and (saved := checkpoints.latest(folder.checkpoints, notify)):
                 require_resumable(folder.path, self._earlier, description, saved.step, notify)
                 folder.begin(description, saved.metrics_bytes)
-                return saved.step
-            folder.clear()
-            folder.begin(description, 0)
-            return 0
+            else:
+                if self._earlier:
+                    checkpoints.set_aside(folder.checkpoints, notify)
+                folder.clear()
+                folder.begin(description, 0)
+            self._reporter.begin()
+            return saved.step if saved else 0
 
         if done := self._strategy.from_leader(open_folder):
             state.restore(saved)
@@ -218,11 +241,15 @@ class Finetune:
 
     def _report(self, record: dict[str, Any]) -> None:
         self._log(record)
+        if record.get("skipped"):
+            self._observer.notify(
+                f"Step {record['step']} overflowed fp16, and was skipped. The loss scale is halved."
+            )
         self._observer.advance(1, record)
 
     def _log(self, record: dict[str, Any]) -> None:
         if self._strategy.leads:
-            self._folder.log(record)
+            self._reporter.log(record)
 
     def _validate(self, step: int) -> None:
         if self._valid:
@@ -231,27 +258,10 @@ class Finetune:
             shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
             self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
 
-    def _summary(self, peaks: list[int], states: list[int]) -> dict[str, Any]:
-        records = self._folder.records()
-        updates = [record for record in records if "loss" in record]
-        validations = [record for record in records if "valid_loss" in record] or [{}]
-        before, after = validations[0], validations[-1]
-        seconds = sum(update["seconds"] for update in updates)
-        peak, limit = max(peaks), self._settings.max_memory
-        if limit and peak > limit:
-            self._observer.notify(f"The run went over --max-memory: it took {show_bytes(peak)}.")
-        return {
-            "model": str(self._folder.model),
-            "steps": self._steps,
-            "loss": updates[-1]["loss"] if updates else None,
-            **{f"{name}_before": score for name, score in before.items() if name != "step"},
-            **{name: score for name, score in after.items() if name != "step"},
-            "tokens_per_second": sum(update["tokens"] for update in updates) / (seconds or 1),
-            "peak_memory": peak,
-            "peak_memory_by_rank": peaks,
-            "state_by_rank": states,
-            **({"profile": self._profiler.result} if self._profiler else {}),
-        }
+    def _findings(self) -> Findings:
+        models = ModelFolder(self._graph), ModelFolder.at(self._folder.model)
+        rows, held_out = self._valid or self._train, bool(self._valid)
+        return find(self._settings, *models, rows, self._observer, held_out=held_out)
 
 
 def _anchored(settings: Settings) -> Settings:

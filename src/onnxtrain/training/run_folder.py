@@ -1,19 +1,29 @@
 """The folder of one run: its description, log, checkpoints and deployable model."""
 
 import contextlib
+import datetime
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import filelock
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import read_versioned, write_json
+from onnxtrain.files import read_versioned, typed, write_json
 
 FORMAT_VERSION = 1
+
+
+class _Description(TypedDict):
+    settings: dict[str, Any]
+    date: datetime.date
+    steps: int
+    base: str
+    fingerprints: dict[str, str | None]
+    slice_tokens: int
 
 
 class RunFolder:
@@ -21,6 +31,8 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.report = path / "report.html"
+        self.events = path / "tensorboard"
         self._description = path / "run.json"
         self._metrics = path / "metrics.jsonl"
 
@@ -33,7 +45,9 @@ class RunFolder:
             raise OnnxTrainError(
                 f"{self.path} is not a run: it has no run.json. Give the --output of a finetune."
             )
-        return read_versioned(self._description, FORMAT_VERSION)
+        description = read_versioned(self._description, FORMAT_VERSION)
+        typed(description, _Description, self._description)
+        return description
 
     def require_usable(self, *, may_exist: bool) -> None:
         if self.exists and not may_exist:
@@ -59,9 +73,10 @@ class RunFolder:
             yield
 
     def clear(self) -> None:
-        for folder in (self.checkpoints, self.model):
+        for folder in (self.checkpoints, self.model, self.events):
             if folder.exists():
                 shutil.rmtree(folder)
+        self.report.unlink(missing_ok=True)
 
     def begin(self, description: dict[str, Any], metrics_bytes: int) -> None:
         """Record the run, and drop from the log whatever came after the checkpoint."""
@@ -75,10 +90,10 @@ class RunFolder:
 
     def records(self) -> list[dict[str, Any]]:
         records = []
-        for line in self._metrics.read_bytes().splitlines():
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             with contextlib.suppress(ValueError):  # A line may have been cut by hand.
                 records.append(json.loads(line))
-        return records
+        return [record for record in records if isinstance(record, dict) and "step" in record]
 
     def settle_log(self) -> int:
         """Put the log on the disk, and return its length."""

@@ -17,10 +17,9 @@ SEEDS = "dropout/seeds"
 def for_inference(graph: ir.Graph) -> dict[str, Array]:
     """Put a graph of any opset in evaluation mode. Returns its running statistics by name."""
     statistics: dict[str, Array] = {}
+    free_dropout(graph)
     for node in graph:
-        if node.op_type == "Dropout" and len(node.inputs) > 2 and _stored(node.inputs[2]):
-            node.resize_inputs(2)
-        elif node.op_type == "BatchNormalization":
+        if node.op_type == "BatchNormalization":
             if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
                 node.attributes.pop("training_mode", None)
                 node.resize_outputs(1)
@@ -31,6 +30,13 @@ def for_inference(graph: ir.Graph) -> dict[str, Array]:
                     name = _own_statistic(graph, node, index, tensor)
                     statistics[name] = tensor.numpy()
     return statistics
+
+
+def free_dropout(graph: ir.Graph) -> None:
+    """Take away each Dropout's stored mode, so that it is off until `for_training`."""
+    for node in graph:
+        if node.op_type == "Dropout" and len(node.inputs) > 2 and _stored(node.inputs[2]):
+            node.resize_inputs(2)
 
 
 def has_modes(graph: ir.Graph) -> bool:
@@ -48,16 +54,28 @@ def for_training(model: ir.Model, statistics: set[str]) -> tuple[int, dict[str, 
         graph.inputs.append(seeds := ir.val(SEEDS, ir.DataType.INT32, [len(dropouts)]))
     for index, node in enumerate(dropouts):
         editing.rewrite(node, functools.partial(_seeded_dropout, seeds=seeds, index=index), opset)
-    updates = {}
+    updates: dict[str, ir.Value] = {}
     for node in graph:
         stored = [value for value in node.inputs[3:5] if value and value.name in statistics]
         if node.op_type == "BatchNormalization" and len(stored) == 2:
-            node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
-            node.resize_outputs(3)
-            for old, new in zip(stored, node.outputs[1:], strict=True):
-                new.name, new.type, new.shape = f"{old.name}/next", old.type, old.shape
-                updates[name_of(old)] = new
+            use_batch_statistics(node)
+            updates |= zip(map(name_of, stored), node.outputs[1:], strict=True)
     return len(dropouts), updates
+
+
+def use_batch_statistics(node: ir.Node) -> None:
+    """The node's later outputs become the running statistics' next values."""
+    node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
+    node.resize_outputs(3)
+    for old, new in zip(node.inputs[3:5], node.outputs[1:], strict=True):
+        assert old is not None
+        new.name = new.name or _next_name(node, old)
+        new.type, new.shape = old.type, old.shape
+
+
+def _next_name(node: ir.Node, statistic: ir.Value) -> str:
+    is_shared = len(statistic.uses()) > 1
+    return f"{statistic.name}/next" + (f"/{node.outputs[0].name}" if is_shared else "")
 
 
 def _drops(node: ir.Node) -> bool:

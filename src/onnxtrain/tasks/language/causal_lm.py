@@ -9,8 +9,8 @@ from onnxtrain.arrays import Rows, flat_zeros
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import mapping
-from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.plan import USUAL_TOKENS, Demand
 from onnxtrain.runtime.program import Keep, Program
@@ -18,7 +18,6 @@ from onnxtrain.runtime.slices import Slice, Sums
 from onnxtrain.tasks.language import heads, training_graph
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.slices import Slicer
-from onnxtrain.transforms.linear_head import linear_head
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.packing import map_tokens
 from onnxtrain.transforms.tuning import Tuning
@@ -39,8 +38,9 @@ class CausalLM:
         seed: int = 0,
         pack: bool = True,
         hold: bool = True,
+        compute: Compute | None = None,
     ) -> None:
-        self._decoder = decoder
+        self._decoder, compute = decoder, compute or Compute()
         self.tuning = Tuning(decoder.model(), trainable, lora)
         self.parameters = self.tuning.initial_parameters(seed)
         self.gradients: dict[str, Array] = {}
@@ -50,18 +50,12 @@ class CausalLM:
         self._hidden = name_of(graph.hidden)
         self._caches = [name_of(value) for value in graph.inputs if value.name in decoder.caches]
         weights = [value for value in graph.model.graph.inputs if value.name in self.parameters]
-        self.program = Program(graph.model, graph.inputs, [graph.hidden], weights)
+        self.program = Program(graph.model, graph.inputs, [graph.hidden], weights, compute)
         """Everything before the head."""
         self._trains_body = graph.hidden in self.program.reached
         self.head_weights = graph.vocabulary * graph.width
-        self._head: heads.Head
-        if linear := linear_head(
-            graph.hidden, graph.logits, self.parameters, opset_of(graph.model)
-        ):
-            self._head = heads.BandedHead(graph, linear)
-        else:
-            wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
-            self._head = heads.SlicedHead(graph, wrt, self.parameters, self.gradients)
+        wrt = [*weights, *([graph.hidden] if self._trains_body else [])]
+        self._head = heads.head_for(graph, wrt, self.parameters, self.gradients, compute)
         self.program.require_gradients([v for v in weights if v not in self._head.reached])
         self.head_parameters = [name_of(v) for v in weights if v in self._head.reached]
         self._slicer = Slicer(

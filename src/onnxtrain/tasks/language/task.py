@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.dataset import Dataset
-from onnxtrain.data.examples import tokenize
+from onnxtrain.data.examples import COLUMNS, tokenize
 from onnxtrain.data.records import tidy
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.program import Program
@@ -27,7 +28,7 @@ from onnxtrain.tasks.settings import Settings
 _DEFAULT_MAX_LENGTH = 2048
 _SCORED_TOGETHER = 16
 _SAMPLED_ROWS = 64
-_HEAD_PACE = 0.65
+_HEAD_PACE = 0.85
 """The head's time for a weight and a token, beside a layer's: it is all large products."""
 
 
@@ -42,8 +43,14 @@ class LanguageTask:
     ) -> None:
         self._decoder = decoder
         self.settings = settings = with_defaults(settings, decoder)
+        self.compute = Compute.named(settings.device, settings.precision)
         self._model = CausalLM(
-            decoder, settings.trainable, settings.lora, seed=settings.seed, hold=False
+            decoder,
+            settings.trainable,
+            settings.lora,
+            seed=settings.seed,
+            hold=False,
+            compute=self.compute,
         )
         if because := self._model.padded_because:
             observer.notify(f"Rows are computed with their padding, which is slower: {because}.")
@@ -122,15 +129,15 @@ def corpus_for(
 ) -> Corpus[Row]:
     tokenizer, column = decoder.tokenizer(today), settings.text_column
 
-    def read(path: Path) -> Dataset:
+    def read(files: list[Path]) -> Dataset:
         assert settings.max_length is not None
         return Dataset(
-            path,
+            files,
             lambda fields: tokenize(fields, tokenizer, column),
             max_length=settings.max_length,
             vocabulary=vocabulary,
             skip_bad_rows=settings.skip_bad_rows,
-            columns=[tidy(column)] if column else ["prompt", "completion", "text"],
+            columns=[tidy(column)] if column else COLUMNS,
         )
 
     return Corpus(settings, read, observer)
