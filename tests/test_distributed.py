@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import pytest
 import ranks
+import tools
 from graphs import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -128,7 +129,7 @@ def namespaces():
     with contextlib.ExitStack() as stack:
         for name in names:
             if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", name]).returncode:
-                pytest.skip("Making network namespaces needs iproute2, and root.")
+                tools.lacking("Making network namespaces needs iproute2, and root.")
             stack.callback(subprocess.run, ["ip", "netns", "delete", name])
         commands = [f"{names[0]} link add cable type veth peer name cable netns {names[1]}"]
         for index, name in enumerate(names):

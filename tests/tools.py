@@ -13,5 +13,9 @@ def installed(pattern):
     prefix = Path(os.environ.get("TOOLS") or ROOT / ".tools").absolute()
     if found := sorted(prefix.glob(pattern)):
         return prefix, found[0]
-    missing = f"{prefix} has no {pattern}. Run `make tools`."
-    return pytest.fail(missing) if os.environ.get("CI") else pytest.skip(missing)
+    return lacking(f"{prefix} has no {pattern}. Run `make tools`.")
+
+
+def lacking(reason):
+    """Skip the test, except in CI, which must have all that the tests need."""
+    return pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
