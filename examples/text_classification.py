@@ -60,6 +60,8 @@ def main():
     trainer.save_model()
     if valid:
         trainer.save_metrics("eval", trainer.evaluate())
+    trainer.accelerator.wait_for_everyone()  # A rank that leaves at once may abort in gloo.
+    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":

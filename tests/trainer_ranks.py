@@ -71,6 +71,9 @@ def main(engine, folder):
             trainer.save_model()
     if trainer.is_world_process_zero():
         Path(folder, "result.json").write_text(json.dumps(result | {"gathered": max(seen)}))
+    # Gloo's threads abort the process if they let go of a tensor while Python shuts down.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 def watch(model, seen, originals=(Stage.forward, Stage.backward, torch.export.export)):

@@ -1,8 +1,10 @@
 """Arrays that share one buffer, and passes over them in cache-sized pieces on all cores."""
 
+import contextlib
 import functools
 import itertools
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +43,17 @@ class Rows:
         table[distinct[once]] += values[order[starts[once]]]
         for index, start, count in zip(distinct[~once], starts[~once], counts[~once], strict=True):
             table[index] += values[order[start : start + count]].sum(0)
+
+    def dense(self, shape: Sequence[int]) -> Array:
+        """The whole gradient. Until it is written to, only the rows looked up take memory."""
+        dtype, size = self.values.dtype, math.prod(shape)
+        pages = mmap.mmap(-1, max(1, size * dtype.itemsize), access=mmap.ACCESS_COPY)
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):  # With those, each row would bring 2 MB along.
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+        table = np.frombuffer(pages, dtype, size).reshape(shape)
+        self.add_to(table)
+        return table
 
 
 def flat_zeros(like: Mapping[str, Array]) -> dict[str, Array]:

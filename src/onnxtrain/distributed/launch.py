@@ -44,9 +44,10 @@ def joined(mode: Parallel, *, on_cuda: bool = False) -> Iterator[Strategy]:
     with Watchdog(store, rank, size), _faults_explained(rank):
         backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
-        strategy = kind(device)
-        yield strategy
-        strategy.from_all([0])  # No rank leaves while another may still need it.
+        yield kind(device)
+        # No rank leaves while another may still need it. Nor is the last collective one with
+        # tensors: gloo's threads abort the process if they free one while Python shuts down.
+        dist.barrier()
     dist.destroy_process_group()
 
 

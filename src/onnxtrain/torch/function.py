@@ -91,7 +91,5 @@ def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
 
 
 def _gradient(share: Array | Rows, like: Tensor) -> Tensor:
-    if isinstance(share, Rows):
-        rows, share = share, np.zeros(like.shape, share.values.dtype)
-        rows.add_to(share)
-    return torch.from_numpy(on_host(share)).to(like.device, like.dtype)
+    whole = share.dense(like.shape) if isinstance(share, Rows) else on_host(share)
+    return torch.from_numpy(whole).to(like.device, like.dtype)
