@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from test_classify import export
 
 from onnxtrain.errors import plain
+from onnxtrain.tasks import corpus
 from onnxtrain.tasks.report import charts, findings
 
 HOSTILE = '<script src="x">red</script><img src=x> \x1b[2J [bold]'
@@ -56,6 +57,13 @@ def test_a_language_model_shows_its_curves_settings_and_answers(finetune, cli, t
     for text in (answer["base"], answer["tuned"], "red green<|im_end|>"):
         assert plain(text) in page.text
     assert re.search(r"lr\s+0.003", page.text)
+
+
+def test_a_slow_file_shows_how_far_it_has_been_read(finetune, tmp_path, monkeypatch):
+    (data := tmp_path / "rows.txt").write_text("red green\n" * 3)
+    assert "so far" not in finetune("--data", data, "--dry-run").err
+    monkeypatch.setattr(corpus, "_SECONDS_BETWEEN_LINES", 0)
+    assert "rows.txt: 3 rows so far" in finetune("--data", data, "--dry-run").err
 
 
 def test_a_pipe_that_takes_only_ascii(built, tmp_path):

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import io
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -201,6 +202,8 @@ app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")(stages.
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe may take less than all of Unicode.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="onnxtrain")
     except OnnxTrainError as error:

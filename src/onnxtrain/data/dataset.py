@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxtrain.data.examples import COLUMNS
 from onnxtrain.data.records import BadRowError
-from onnxtrain.data.store import Files, Store
+from onnxtrain.data.store import Files, Progress, Store
 from onnxtrain.data.tokenizer import Row
 
 
@@ -21,8 +21,9 @@ class Dataset(Store):
         vocabulary: int,
         skip_bad_rows: bool,
         columns: Collection[str] = COLUMNS,
+        progress: Progress | None = None,
     ) -> None:
-        super().__init__(files)
+        super().__init__(files, progress)
 
         def parse(fields: dict[str, Any]) -> Row:
             return _checked(tokenize(fields), vocabulary)

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from onnxtrain.data.records import BadRowError, tidy
-from onnxtrain.data.store import Files, Store
+from onnxtrain.data.store import Files, Progress, Store
 from onnxtrain.data.tokenizer import encode
 from onnxtrain.errors import OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
@@ -36,8 +36,9 @@ class Labelled(Store):
         label_column: str | None,
         classes: Collection[str] | None,
         skip_bad_rows: bool,
+        progress: Progress | None = None,
     ) -> None:
-        super().__init__(files)
+        super().__init__(files, progress)
         self._asked = text_column and tidy(text_column), label_column and tidy(label_column)
         self._columns: tuple[str, str] | None = None
         self._classes = classes

@@ -17,6 +17,8 @@ from onnxtrain.graph.storage import Array
 
 Parsed = TypeVar("Parsed")
 Files = Path | Sequence[Path]
+Progress = Callable[[Path, int], None]
+"""Is told, after each row, its file and how many rows have been kept."""
 
 _LINES_NAMED = 3
 
@@ -24,7 +26,8 @@ _LINES_NAMED = 3
 class Store:
     """Reads and checks whole files. `notices` counts every row that was cut or left out."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, progress: Progress | None) -> None:
+        self._progress = progress
         self._paths = [files] if isinstance(files, Path) else files
         self._path = self._paths[0]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -82,6 +85,8 @@ class Store:
         stored = numbers.astype("<u4").tobytes()
         self._digest.update(len(stored).to_bytes(8) + stored)
         self._offsets.append(self._offsets[-1] + self._file.write(stored))
+        if self._progress:
+            self._progress(self._path, len(self))
 
     def _read(self, index: int) -> Array:
         start, end = self._offsets[index], self._offsets[index + 1]

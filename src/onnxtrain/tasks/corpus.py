@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from onnxtrain.data.batches import hold_out
 from onnxtrain.data.formats import Split, files_of
+from onnxtrain.data.store import Progress
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
 from onnxtrain.tasks.observer import Observer
@@ -18,7 +20,7 @@ from onnxtrain.tasks.settings import Settings
 
 Item = TypeVar("Item", covariant=True)
 
-_SLOW_BYTES = 10**7
+_SECONDS_BETWEEN_LINES = 10
 
 
 class Rows(Protocol[Item]):
@@ -62,7 +64,10 @@ class Corpus(Generic[Item]):
     """Reads a run's files on first use."""
 
     def __init__(
-        self, settings: Settings, read: Callable[[list[Path]], Rows[Item]], observer: Observer
+        self,
+        settings: Settings,
+        read: Callable[[list[Path], Progress], Rows[Item]],
+        observer: Observer,
     ) -> None:
         self._settings, self._read, self._observer = settings, read, observer
 
@@ -98,12 +103,24 @@ class Corpus(Generic[Item]):
                 f"{path} has no file named like {splits[0]}.jsonl or {splits[0]}.csv. "
                 "Rename one, or give its path."
             )
-        if path.is_dir() or (path.is_file() and path.stat().st_size > _SLOW_BYTES):
+        if path.is_dir():
             self._observer.notify(f"Reading {listing(map(str, files), 3)}.")
-        dataset = self._read(files)
+        dataset = self._read(files, self._progress())
         for notice in dataset.notices:
             self._observer.notify(notice)
         return Selection(dataset, np.arange(len(dataset)))
+
+    def _progress(self) -> Progress:
+        """A line now and then, since a file's number of rows is unknown until its end."""
+        last = time.monotonic()
+
+        def tell(path: Path, rows: int) -> None:
+            nonlocal last
+            if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
+                last = now
+                self._observer.notify(f"Reading {path}: {rows:,} rows so far.")
+
+        return tell
 
     @property
     def _has_own_validation(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.data.labelled import Example, Labelled
+from onnxtrain.data.store import Progress
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array, name_of
@@ -135,8 +136,8 @@ class ClassifyTask:
         sums, slopes = _judge(outputs[LOGITS], labels, smoothing)
         return sums, {LOGITS: (share * slopes).astype(outputs[LOGITS].dtype)} if share else {}
 
-    def _read(self, files: list[Path]) -> Labelled:
-        return read_labelled(self._encoder, self.settings, self._classes, files)
+    def _read(self, files: list[Path], progress: Progress) -> Labelled:
+        return _read_labelled(self._encoder, self.settings, self._classes, files, progress)
 
     def _choose_classes(self, model: ir.Model) -> list[str]:
         """Keep the model's own head if it has the data's labels. Returns a new head's weights."""
@@ -176,8 +177,12 @@ def classes_of(encoder: Encoder) -> list[str]:
     return [str(names[key]) for key in sorted(names, key=int)]
 
 
-def read_labelled(
-    encoder: Encoder, settings: Settings, classes: Sequence[str] | None, files: list[Path]
+def _read_labelled(
+    encoder: Encoder,
+    settings: Settings,
+    classes: Sequence[str] | None,
+    files: list[Path],
+    progress: Progress,
 ) -> Labelled:
     assert settings.max_length is not None
     return Labelled(
@@ -187,6 +192,7 @@ def read_labelled(
         label_column=settings.label_column,
         classes=None if classes is None else set(classes),
         skip_bad_rows=settings.skip_bad_rows,
+        progress=progress,
     )
 
 
@@ -199,7 +205,7 @@ def shipped_corpus(encoder: Encoder, settings: Settings, observer: Observer) -> 
             "Fine-tune it first."
         )
     settings = with_defaults(settings, encoder)
-    return Corpus(settings, functools.partial(read_labelled, encoder, settings, classes), observer)
+    return Corpus(settings, functools.partial(_read_labelled, encoder, settings, classes), observer)
 
 
 def score_shipped(

@@ -11,6 +11,7 @@ import numpy as np
 from onnxtrain.data.dataset import Dataset
 from onnxtrain.data.examples import COLUMNS, tokenize
 from onnxtrain.data.records import tidy
+from onnxtrain.data.store import Progress
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
@@ -129,7 +130,7 @@ def corpus_for(
 ) -> Corpus[Row]:
     tokenizer, column = decoder.tokenizer(today), settings.text_column
 
-    def read(files: list[Path]) -> Dataset:
+    def read(files: list[Path], progress: Progress) -> Dataset:
         assert settings.max_length is not None
         return Dataset(
             files,
@@ -138,6 +139,7 @@ def corpus_for(
             vocabulary=vocabulary,
             skip_bad_rows=settings.skip_bad_rows,
             columns=[tidy(column)] if column else COLUMNS,
+            progress=progress,
         )
 
     return Corpus(settings, read, observer)
