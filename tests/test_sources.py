@@ -65,6 +65,22 @@ def test_safetensors_are_converted_once(hub, finetune, original, monkeypatch):
     assert "Converting" not in finetune("--steps", 1, "--overwrite", model="acme/tiny").err
 
 
+def test_safetensors_that_cannot_be_converted_give_way_to_an_export(hub, cli, tmp_path):
+    (root := tmp_path / "encoder").mkdir()
+    (root / "config.json").write_text('{"architectures": ["BertModel"]}')
+    (root / "model.safetensors").touch()
+    snapshot = hub({"": root})
+    for model in ("acme/tiny", root):
+        assert "does not convert a BertModel" in cli("inspect", model, fails=True).err
+    (exported := tmp_path / "onnx").mkdir()
+    onnx.save(graphs.mlp()[0], exported / "model.onnx")
+    hub({"": root, "onnx/": exported})
+    shutil.copytree(exported, root / "onnx")
+    for model in ("acme/tiny", root):
+        assert "fc1.weight" in cli("inspect", model).out
+    assert not (snapshot / "model.safetensors").exists()
+
+
 @pytest.mark.parametrize(
     ("subfolder", "place", "weights"),
     [

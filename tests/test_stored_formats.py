@@ -32,6 +32,18 @@ def test_a_run_resumes_reports_and_exports(stored, cli):
     assert "Answers before and after" in Path("run/report.html").read_text("utf-8")
 
 
+def test_a_classifiers_run_resumes(stored, cli, monkeypatch):
+    monkeypatch.chdir("classifier")
+    options = ["--schedule", "constant", "--batch-size", 8, "--steps", 4, "--resume"]
+    said = cli("finetune", "base", "--data", "rows.csv", "--output", "run", *options).err
+    assert "Resuming after step 2." in said
+    log = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
+    expected = json.loads(Path("losses.json").read_text())
+    assert [r["loss"] for r in log if "loss" in r] == pytest.approx(expected, rel=1e-4)
+    scores = json.loads(cli("evaluate", "run", "--json").out)
+    assert scores["loss"] == pytest.approx(log[-1]["valid_loss"], rel=1e-4)
+
+
 def test_stages_train_and_join(stored, cli):
     cli("join", "stages", "--output", "joined.onnx")
     x = {"x": np.ones((1, 5), np.float32)}

@@ -5,6 +5,7 @@ import io
 import json
 
 import pytest
+from test_formats import as_parquet
 from tiny_models import make_tokenizer
 
 from onnxtrain import OnnxTrainError
@@ -75,3 +76,9 @@ def test_json_lines_and_named_columns(read):
 def test_an_unclear_table_is_refused_with_its_cause(read, content, options, message):
     with pytest.raises(OnnxTrainError, match=message):
         read(content, **options)
+
+
+def test_a_gap_among_numbered_labels_is_no_label(read):
+    assert read(as_parquet([{"text": "red", "label": 1.0}]), "a.parquet") == [("red", "1")]
+    with pytest.raises(OnnxTrainError, match='row 1: "label" is empty'):
+        read(as_parquet([{"text": "red", "label": float("nan")}]), "a.parquet")

@@ -1,5 +1,6 @@
 """The rows of a file, for a classifier: a text and its label."""
 
+import math
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -79,8 +80,8 @@ class Labelled(Store):
             raise BadRowError(f'"{text_column}" holds no text. Fill it in')
         if isinstance(label, list | dict):
             raise BadRowError(f'"{label_column}" holds several values. Give each row one label')
-        if isinstance(label, float) and label.is_integer():
-            label = int(label)
+        if isinstance(label, float):  # A column of numbers with a gap in it is one of floats.
+            label = None if math.isnan(label) else int(label) if label.is_integer() else label
         label = "" if label is None else str(label).strip()
         if not label:
             raise BadRowError(f'"{label_column}" is empty. Fill it in')

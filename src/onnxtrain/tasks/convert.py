@@ -10,11 +10,25 @@ from pathlib import Path
 
 import filelock
 
+from onnxtrain.data.configs import read_config
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
 
 _CACHE = ("onnxtrain", "int4")
 _NEEDED = ("onnxruntime_genai", "torch", "transformers")
+_DECODERS = ("ForCausalLM", "ForConditionalGeneration")
+
+
+def obstacle(original: Path, name: object) -> OnnxTrainError | None:
+    """Why the builder will not take a Transformers folder, if its configuration shows that."""
+    config = read_config(path) if (path := original / "config.json").exists() else {}
+    kinds = config.get("architectures")
+    if not kinds or kinds[0].endswith(_DECODERS):
+        return None
+    return OnnxTrainError(
+        f"{name} holds no ONNX model, and the genai builder does not convert a {kinds[0]}. "
+        "Give an ONNX export of it, or train it with `onnxtrain.transformers.ORTTrainer`."
+    )
 
 
 def converted(original: Path, notify: Callable[[str], None]) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from onnxtrain.errors import OnnxTrainError, listing
-from onnxtrain.tasks.convert import converted
+from onnxtrain.tasks.convert import converted, obstacle
 from onnxtrain.tasks.model_folder import GENAI_CONFIG, ModelFolder
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -13,7 +13,10 @@ _SMALL_FILES = (".json", ".jinja", ".txt", ".model")
 
 
 def locate(model: str, subfolder: str | None, notify: Callable[[str], None]) -> ModelFolder:
-    """A local path wins over a Hub name. A model that has only safetensors is converted."""
+    """A local path wins over a Hub name.
+
+    Safetensors are converted if they can be, and otherwise give way to an `onnx` folder.
+    """
     root = Path(model).expanduser()
     if root.exists():
         path = root / (subfolder or "")
@@ -28,7 +31,10 @@ def locate(model: str, subfolder: str | None, notify: Callable[[str], None]) -> 
         )
     shipped = [*path.glob("*.onnx"), *path.glob(GENAI_CONFIG)]
     if not shipped and any(path.glob("*.safetensors")):
-        path = converted(path, notify)
+        if not (error := obstacle(path, model)):
+            path = converted(path, notify)
+        elif not any(path.glob("onnx/*.onnx")):
+            raise error
     return ModelFolder.at(path)
 
 
@@ -76,8 +82,15 @@ def _download(name: str, subfolder: str | None, notify: Callable[[str], None]) -
     from huggingface_hub import errors
 
     try:
-        place, files = files_to_fetch(name, huggingface_hub.list_repo_files(name), subfolder)
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files), place)
+        files = huggingface_hub.list_repo_files(name)
+        place, wanted = files_to_fetch(name, files, subfolder)
+        if place == "." and any(file.endswith(".safetensors") for file in wanted):
+            root = Path(huggingface_hub.snapshot_download(name, allow_patterns=["config.json"]))
+            if refusal := obstacle(root, name):
+                if not any(file.endswith(".onnx") for file in files):
+                    raise refusal
+                place, wanted = files_to_fetch(name, files, "onnx")
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted), place)
     except OnnxTrainError:
         raise
     except Exception as error:  # The client's network errors share no narrower base.
