@@ -8,7 +8,10 @@ import onnx
 import pytest
 from graphs import MICROSOFT, node
 from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from rule_cases.case import normal
+
+import onnxtrain
 
 RULE = """
 import onnxtrain
@@ -45,6 +48,35 @@ def test_inspect_names_weights_and_what_blocks_them(inverting, cli):
     )
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_weights_before_a_rounding_are_named_and_can_be_left_out(packed, cli, tmp_path):
+    nodes = [
+        node("MatMul", "x,length.weight", "a"),
+        node("Less", "a,x", "below"),
+        node("Ceil", "a", "b"),
+        node("Where", "below,b,x", "c"),
+        node("MatMul", "c,voice.weight"),
+    ]
+    weights = {"length.weight": normal(32, 32), "voice.weight": normal(32, 3)}
+    model = graphs.model(nodes, {"x": normal(2, 32)}, weights=weights, shapes="static")
+    if packed:
+        (quantizer := MatMulNBitsQuantizer(model, block_size=32)).process()
+        model = quantizer.model.model
+    onnx.save(model, path := tmp_path / "model.onnx")
+    found = json.loads(cli("inspect", path, "--json").out)["weights"]
+    assert [(each["trainable"], each["lora"]) for each in found] == [(False, False), (True, True)]
+    checked = cli("check", path)
+    assert "left out: length.weight" in checked.err and "0 wrong, 0 that" in checked.out
+    if not packed:
+        with pytest.raises(onnxtrain.GradientError, match="cut off by Ceil"):
+            onnxtrain.Module(path)
+        with pytest.raises(onnxtrain.OnnxTrainError, match="leaves out nothing"):
+            onnxtrain.Module(path, trainable="!length")
+        assert [*onnxtrain.Module(path, trainable=["all", "!length"]).parameters] == [
+            "voice.weight"
+        ]
+
+
 def test_inspect_says_which_tensors_count_as_constants(cli, tmp_path):
     stored = {"mean": normal(3), "w": normal(3, 2)}
     nodes = [node("Sub", "x,mean", "h"), node("MatMul", "h,w")]
@@ -64,6 +96,14 @@ def test_check_judges_a_users_rule(factor, verdict, inverting, cli, tmp_path):
     arguments = ["check", inverting, "--inputs", tmp_path / "inputs.npz", "--json"]
     result = cli("--rules", tmp_path / "rules.py", *arguments, fails=verdict != "right")
     assert [each["verdict"] for each in json.loads(result.out)["gradients"]] == [verdict, "right"]
+
+
+def test_check_takes_an_output_whose_size_depends_on_the_weights(cli, tmp_path):
+    nodes = [node("Mul", "x,w", "a"), node("Less", "a,x", "keep"), node("Compress", "a,keep")]
+    x, w = np.ones(4, np.float32), np.array([0.1, 0.9, 1.1, 2], np.float32)
+    onnx.save(graphs.model(nodes, {"x": x}, weights={"w": w}, shapes="static"), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", x=x)
+    assert "1 right" in cli("check", tmp_path / "m.onnx", "--inputs", tmp_path / "x.npz").out
 
 
 @pytest.mark.parametrize("form", ["int4 decoder", "int8", "no weights"])

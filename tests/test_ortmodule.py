@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import random
 import warnings
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -45,9 +47,9 @@ def exports(wrapped):
 
 def judged(result):
     """A number that depends on every float tensor, each with weights of its own."""
-    random = torch.Generator().manual_seed(1)
+    seeded = torch.Generator().manual_seed(1)
     floats = [each for each in trees.flatten(result)[0] if each.is_floating_point()]
-    return sum((each * torch.randn(each.shape, generator=random)).sum() for each in floats)
+    return sum((each * torch.randn(each.shape, generator=seeded)).sum() for each in floats)
 
 
 def assert_alike(wrapped, plain):
@@ -213,6 +215,11 @@ def _without_gradient(net, x):
     return net.a(x) * scale
 
 
+def _asking_for_a_gradient(net, x):
+    (view := x[:, None]).requires_grad = True
+    return net.a(view)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(context, x, sign):
@@ -233,6 +240,7 @@ def _attend(net, x, **options):
 TRAPS = {
     "detach": lambda net, x: net.a(x) * net.a(x).detach() + net.b(x).data,
     "no_grad": _without_gradient,
+    "requires_grad": _asking_for_a_gradient,
     "a padding row": lambda net, x: functional.embedding(x.argmax(-1), net.a.weight, 2) * x,
     "a custom function": lambda net, x: Cube.apply(net.a(x), 1),
     "causal attention": lambda net, x: _attend(net, x, is_causal=True),
@@ -266,6 +274,8 @@ UNFIT = {
     "Cube.backward is not": lambda net, x: Cube.apply(net.a(x), -1),
     "changes calls": _counts,
     "register_hook": _hooks,
+    "draws random numbers": lambda net, x: net.a(x) * (random.random() < 1),
+    "or NumPy": lambda net, x: net.a(x) * bool(np.random.rand() < 1),  # noqa: NPY002
 }
 
 

@@ -155,7 +155,10 @@ def cut_off(nodes: Sequence[ir.Node], values: Sequence[ir.Value]) -> GradientErr
     for value in values[:5]:
         live = varying(nodes, [value])
         ends = [n for n in nodes if live.intersection(reads(n)) and live.isdisjoint(n.outputs)]
-        ends.sort(key=lambda node: node.op_type in ("Shape", "Size"))
+        # Sizes and comparisons are mostly side branches.
+        ends.sort(
+            key=lambda n: (n.op_type in ("Shape", "Size"), n.outputs[0].dtype == ir.DataType.BOOL)
+        )
         lines.append(
             f"  {value.name}: cut off by {ends[0].op_type} ({label_of(ends[0])}), whose "
             "derivative is zero"
@@ -163,7 +166,8 @@ def cut_off(nodes: Sequence[ir.Node], values: Sequence[ir.Value]) -> GradientErr
             else f"  {value.name}: no floating-point output depends on it"
         )
     heading = f"No gradient reaches {listing(str(value.name) for value in values)}."
-    return GradientError("\n".join([heading, *lines, "Leave these out of what you train."]))
+    remedy = 'Leave these out of what you train. "!PATTERN" leaves out weights, after "all".'
+    return GradientError("\n".join([heading, *lines, remedy]))
 
 
 def _results(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:

@@ -29,7 +29,8 @@ Train = Annotated[
     str | None,
     Option(
         metavar="lora|last:N|all|PATTERN",
-        help="Commas join several. Default: lora for a language or quantized model, else all.",
+        help="Commas join several, and !PATTERN leaves out. "
+        "Default: lora for a language or quantized model, else all.",
     ),
 ]
 LoraTargets = Annotated[

@@ -113,7 +113,7 @@ def show_inspection(found: Mapping[str, Any]) -> None:
 
     def uses(weight: Mapping[str, Any]) -> str:
         own = "train as float" if weight["stored_as"] == "packed" else "train"
-        ways = f"{own}, LoRA" if weight["lora"] else own if weight["trainable"] else "blocked"
+        ways = f"{own}, LoRA" if weight["lora"] else own if weight["trainable"] else "no gradient"
         return f"{weight['shape']!s:18}  {weight['stored_as']:8}  {ways}"
 
     _table(_by_layer({weight["name"]: uses(weight) for weight in weights}), "  ")
@@ -127,10 +127,10 @@ def show_inspection(found: Mapping[str, Any]) -> None:
 
 def show_check(result: Mapping[str, Any]) -> None:
     rows = {"forward pass, against the stock runtime": f"{result['forward_error']:.1e}"}
-    _table(
-        rows
-        | {each["name"]: f"{each['error']:.1e}  {each['verdict']}" for each in result["gradients"]}
-    )
+    for each in result["gradients"]:
+        error = "" if each["error"] is None else f"{each['error']:.1e}"
+        rows[each["name"]] = f"{error:7}  {each['verdict']}"
+    _table(rows)
     console().print(result["conclusion"], style="bold")
 
 

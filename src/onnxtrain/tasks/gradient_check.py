@@ -9,12 +9,13 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.rules.integers import FAKE_QUANTIZE, dynamic_quantize_matmul
 from onnxtrain.data.configs import read_config
-from onnxtrain.errors import OnnxTrainError
+from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.session import Session
+from onnxtrain.tasks.inspection import trace
 from onnxtrain.tasks.model_folder import GENAI_CONFIG
 from onnxtrain.tasks.observer import Observer
 from onnxtrain.tasks.sample_inputs import random_inputs, read_inputs
@@ -62,6 +63,8 @@ def check(
 
     def objective() -> float:
         results = network.predict(feeds)
+        if any(results[name].shape != dy.shape for name, dy in dys.items()):
+            return np.nan  # The step has changed a length or a count that the model chooses.
         return float(sum(np.vdot(results[name].astype(np.float64), dy) for name, dy in dys.items()))
 
     names = list(gradients)
@@ -102,7 +105,12 @@ def _network(
     genai = path.with_name(GENAI_CONFIG)
     head_size = read_config(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
     feeds = read_inputs(inputs) if inputs else random_inputs(declared, head_size, random)
+    blockers, stopped = trace(model)
     weights = layer_weights(graph)
+    # A missing rule is an error below. A weight that truly has no gradient is only left out.
+    if not blockers and (dead := [each.name for each in weights if each.value.name in stopped]):
+        observer.notify(f"No gradient reaches these, so they are left out: {listing(dead, 3)}.")
+        weights = [each for each in weights if each.value.name not in stopped]
     smooth = _without_rounding(model)
     if smooth or any(node.attributes.get_int("accuracy_level") == 4 for node in graph):
         observer.notify(
@@ -143,7 +151,7 @@ def _judge(
     gradient: Array,
     floor: float,
     random: np.random.Generator,
-) -> tuple[float, str]:
+) -> tuple[float | None, str]:
     """Compare slopes along the gradient, which shows a wrong scale, and at random."""
     size = max(float(np.linalg.norm(gradient)), floor, 1e-30)
     reach = float(np.linalg.norm(array)) / np.sqrt(array.size) or 1.0
@@ -160,9 +168,10 @@ def _judge(
         errors.append(abs(slopes[best + 1] - np.vdot(gradient, direction)) / scale)
         doubts.append(spreads[best] / scale)
     judged = [pair for pair in zip(errors, doubts, strict=True) if pair[1] < _MOST_DOUBT]
+    worst = float(np.max(errors)) if np.isfinite(errors).all() else None
     if not np.isfinite(size) or any(error > TOLERANCE + 4 * doubt for error, doubt in judged):
-        return float(max(errors)), "WRONG"
-    return float(max(errors)), "right" if len(judged) == len(errors) else "cannot be judged"
+        return worst, "WRONG"
+    return worst, "right" if len(judged) == len(errors) else "cannot be judged"
 
 
 def _slope(objective: Callable[[], float], array: Array, direction: Array, step: float) -> float:

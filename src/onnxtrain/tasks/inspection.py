@@ -29,7 +29,7 @@ def inspect(folder: ModelFolder) -> dict[str, Any]:
     modes.for_inference(graph)
     weights = layer_weights(graph)
     linears = {linear.weight: linear for linear in linears_of(graph)}
-    blockers, stopped = _trace(model.clone(), [linear.name for linear in linears.values()])
+    blockers, stopped = trace(model)
     groups: dict[tuple[str, str], list[str]] = {}
     for blocker in blockers:
         groups.setdefault((operator_of(blocker.node), blocker.reason), []).append(
@@ -67,10 +67,12 @@ def inspect(folder: ModelFolder) -> dict[str, Any]:
     }
 
 
-def _trace(model: ir.Model, layers: list[str]) -> tuple[list[Blocker], set[str | None]]:
+def trace(model: ir.Model) -> tuple[list[Blocker], set[str | None]]:
     """Every blocker, and the names of the weights whose gradients would not get through."""
+    linears = linears_of((model := model.clone()).graph)
     floats = [name_of(weight.value) for weight in layer_weights(model.graph) if not weight.packed]
     # An adapter on each linear layer stands for its weight, which may be packed.
+    layers = [linear.name for linear in linears]
     adapted = any(name.endswith(".lora_A") for name in layers)
     tuning = Tuning(model, floats, LoRA(rank=1, targets=layers) if layers and not adapted else None)
     parameters = tuning.initial_parameters(0)
@@ -84,7 +86,11 @@ def _trace(model: ir.Model, layers: list[str]) -> tuple[list[Blocker], set[str |
     unknown = [node for node in nodes if is_unknown_to_runtime(node) and node not in met]
     blockers += [Blocker(node, "is unknown to onnxruntime") for node in unknown]
     before = free_values(nodes if unknown else nodes_for(made_by(met)))
-    return blockers, {value.name for value in [*before, *(v for v in wrt if v not in gradients)]}
+    stopped = {value.name for value in [*before, *(v for v in wrt if v not in gradients)]}
+    cut = {name for name, adapter in tuning.adapters.items() if adapter.b in stopped}
+    live = {each.weight for each in linears if any(part.name not in cut for part in each.parts)}
+    packed = {each.weight.name for each in linears if each.weight not in live} - set(floats)
+    return blockers, stopped | packed
 
 
 def _signature(value: ir.Value) -> str:

@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,8 +25,23 @@ _IGNORED = -(2**31)
 @contextlib.contextmanager
 def for_training() -> Iterator[None]:
     # A mode does not see the call inside `multi_head_attention_forward`.
-    with mock.patch.object(functional, "scaled_dot_product_attention", _attention), _Training():
+    attention = mock.patch.object(functional, "scaled_dot_product_attention", _attention)
+    with attention, _Training(), _no_outside_draws():
         yield
+
+
+@contextlib.contextmanager
+def _no_outside_draws() -> Iterator[None]:
+    """The graph would repeat one draw for ever. The generators are left as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+        now = np.random.get_state()  # noqa: NPY002
+        if pythons != random.getstate() or not all(map(np.array_equal, numpys, now)):
+            raise OnnxTrainError("`forward` draws random numbers from Python or NumPy")
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)  # noqa: NPY002
 
 
 class _Training(TorchFunctionMode):
@@ -57,6 +74,12 @@ def _stopped(x: Tensor) -> Tensor:
 def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Asking whether it already is would tie the trace to whether a size is 1."""
     return x.clone(memory_format=memory_format)
+
+
+def _set_requires_grad(x: Tensor, wanted: bool) -> None:
+    """In a trace every float input needs a gradient, so what is made of one is no leaf."""
+    if wanted != x.requires_grad:
+        x.requires_grad = wanted
 
 
 def _embedding(
@@ -175,9 +198,10 @@ def _cross_entropy(
     return total if reduction == "sum" else total / (target != ignore_index).sum()
 
 
-_REPLACED: dict[Any, Callable[..., Tensor]] = {
+_REPLACED: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((Tensor.detach, torch.detach, Tensor.data.__get__), _stopped),  # type: ignore[attr-defined]
     Tensor.contiguous: _contiguous,
+    Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     functional.embedding: _embedding,
     functional.dropout: _dropout,
     functional.batch_norm: _batch_norm,

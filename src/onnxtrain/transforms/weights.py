@@ -95,8 +95,8 @@ def choose(
 ) -> list[Weight]:
     """The weights named by `all`, `last:N` or patterns, each of which must match something.
 
-    A constant of the graph is chosen only by its exact name. In a stage, patterns are matched
-    against the aliases of the `whole` model's weights.
+    `!PATTERN` takes back what came before it. A constant of the graph is chosen only by its exact
+    name. In a stage, patterns are matched against the aliases of the `whole` model's weights.
     """
     names = dict(whole or {})
     names |= {name_of(w.value): w.aliases for w in weights if w.value.name not in names}
@@ -110,6 +110,13 @@ def choose(
             chosen.update(_last_layers({key: each[0] for key, each in names.items()}, pattern))
         elif pattern in constants:
             chosen.add(pattern)
+        elif pattern.startswith("!"):
+            if chosen.isdisjoint(unwanted := matching(pattern[1:], names, "weight")):
+                raise OnnxTrainError(
+                    f'"{pattern}" leaves out nothing that is chosen before it. Put "all" or '
+                    "another pattern first."
+                )
+            chosen.difference_update(unwanted)
         else:
             chosen.update(matching(pattern, names, "weight"))
     return [weight for weight in (*weights, *constants.values()) if weight.value.name in chosen]
