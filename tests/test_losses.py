@@ -48,6 +48,23 @@ def test_cross_entropy(weight, smoothing, axis, shapes):
     check(normal(2, 4, 4), loss, {"labels": LABELS}, reference, shapes)
 
 
+@pytest.mark.parametrize("opset", [11, 22])
+@pytest.mark.parametrize("last", ["Softmax", "Sigmoid"])
+def test_probabilities_are_not_taken_for_logits(last, opset):
+    x, labels = normal(3, 4), ints(0, 3, 1)
+    nodes = [node("Mul", "x,w", "h"), node(last, "h", "p"), node("Identity", "p")]
+    model = graphs.model(nodes, {"x": x}, weights={"w": np.ones_like(x)}, opset=opset)
+    loss, truth = onnxtrain.CrossEntropy(), {"labels": labels}
+    if last == "Sigmoid":
+        loss, truth = onnxtrain.BCEWithLogits(), {"target": np.ones_like(x)}
+    outputs, _ = onnxtrain.Module(model, loss=loss).forward({"x": x, **truth})
+    likelihoods = outputs["y"][range(3), labels] if last == "Softmax" else outputs["y"]
+    assert outputs["loss"] == pytest.approx(-np.log(likelihoods).mean(), rel=1e-5)
+    if last == "Softmax":
+        with pytest.raises(onnxtrain.OnnxTrainError, match="ends in a Softmax"):
+            onnxtrain.Module(model, loss=onnxtrain.CrossEntropy(axis=0))
+
+
 @pytest.mark.parametrize(
     ("loss", "reference"),
     [

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import types
 import warnings
 from collections import namedtuple
 
@@ -259,6 +260,49 @@ def test_what_the_exporter_would_get_wrong(trap):
     compare(both(Net(TRAPS[trap])), torch.randn(24, 4))
 
 
+@pytest.mark.parametrize("way", [lambda a: a.forward, lambda a: [a], lambda a: {0: a}])
+def test_a_submodule_that_is_reached_another_way_gets_its_gradient(way):
+    net = Net(lambda net, x: (net.c if callable(net.c) else net.c[0])(net.b(x)))
+    net.c = way(net.a)
+    compare(both(net), torch.randn(3, 4))
+
+
+def test_what_changes_between_calls_is_seen():
+    outside = torch.ones(4)
+
+    def call(net, x):
+        return net.c(net.act(net.a(x))) * net.plain * net.rates["a"][0] * net.config.rate + outside
+
+    parts = {"c": nn.Tanh(), "act": torch.sin, "plain": torch.ones(4), "rates": {"a": (2.0,)}}
+    net = Net(call, config=types.SimpleNamespace(rate=2.0), **parts)
+    wrapped, x = ORTModule(net), torch.randn(3, 4)
+    changes = [
+        lambda: None,
+        lambda: net.plain.mul_(2),
+        lambda: outside.mul_(2),
+        lambda: net.rates.update(a=(3.0,)),
+        lambda: setattr(net.config, "rate", 3.0),
+        lambda: setattr(net, "c", nn.Sigmoid()),
+        lambda: setattr(net, "act", torch.cos),
+        lambda: net.a.register_forward_hook(lambda module, given, y: -y),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        for _ in range(2):
+            torch.testing.assert_close(wrapped(x), net(x))
+        assert exports(wrapped) == count
+
+
+def _averages(net, x):
+    net.mean = 0.9 * net.mean + x.detach().mean()
+    return net.a(x) - net.mean
+
+
+def _keeps(net, x):
+    net.kept.append(y := net.a(x))
+    return y
+
+
 def _counts(net, x):
     net.calls += 1
     return net.a(x)
@@ -269,10 +313,14 @@ def _hooks(net, x):
     return y
 
 
+STRAY = torch.ones(4, requires_grad=True)
 UNFIT = {
     "depends on the values": lambda net, x: net.a(x) if x.sum() > 0 else net.b(x),
     "Cube.backward is not": lambda net, x: Cube.apply(net.a(x), -1),
     "changes calls": _counts,
+    "changes mean": _averages,
+    "changes kept": _keeps,
+    "neither an argument": lambda net, x: net.a(x) * STRAY,
     "register_hook": _hooks,
     "draws random numbers": lambda net, x: net.a(x) * (random.random() < 1),
     "or NumPy": lambda net, x: net.a(x) * bool(np.random.rand() < 1),  # noqa: NPY002
@@ -281,7 +329,7 @@ UNFIT = {
 
 @pytest.mark.parametrize("cause", UNFIT)
 def test_falling_back_is_never_quiet(cause, monkeypatch):
-    pair, x = both(Net(UNFIT[cause], calls=0)), torch.randn(3, 4)
+    pair, x = both(Net(UNFIT[cause], calls=0, mean=torch.ones(()), kept=[])), torch.randn(3, 4)
     with pytest.raises(OnnxTrainError, match=cause):
         pair[0](x)
     monkeypatch.delenv(POLICY)

@@ -40,6 +40,7 @@ def test_it_follows_the_stock_trainer(engine, tmp_path):
     for name in ("ours", "ours with loss"):
         assert len(result[name]) == 13 and result[f"{name} engine"] == "onnxruntime"
         assert result[f"{name} wrapper"] == result["stock wrapper"] == WRAPPERS[engine]
+        assert result[f"{name} exports"] == 2  # One to train, and one to evaluate.
         assert result[name] == pytest.approx(result["stock"], rel=1e-4)
         if engine != "fsdp2":
             saved = [load_file(tmp_path / each / "model.safetensors") for each in (name, "stock")]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState, DistributedType
-from trainers import logged, model_of, trainer_for
+from trainers import exports, logged, model_of, trainer_for
 
 from onnxtrain.runtime.stage import Stage
 
@@ -66,6 +66,7 @@ def main(engine, folder):
         scores = trainer.evaluate()
         result[name] = [*logged(trainer), *logged(trainer, "grad_norm"), scores["eval_loss"]]
         result[f"{name} engine"] = getattr(trainer, "engine", None)
+        result[f"{name} exports"] = name != "stock" and exports(trainer)
         result[f"{name} wrapper"] = type(trainer.model_wrapped).__name__
         if engine != "fsdp2":  # On a CPU, the stock trainer cannot save under it.
             trainer.save_model()

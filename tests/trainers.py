@@ -134,3 +134,7 @@ def trainer_for(name, folder, *, ours, model=None, kinds=None, extras=None, **op
 
 def logged(trainer, key="loss"):
     return [record[key] for record in trainer.state.log_history if key in record]
+
+
+def exports(trainer):
+    return trainer._engines.plain.exports + trainer._engines.with_loss.exports

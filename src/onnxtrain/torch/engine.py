@@ -21,11 +21,12 @@ from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.compute import Compute, Precision
 from onnxtrain.runtime.devices import device_named
 from onnxtrain.torch import borrowing, trees
+from onnxtrain.torch.assumptions import details_of, settings_of
 from onnxtrain.torch.debugging import DebugOptions, LogLevel, save_export
 from onnxtrain.torch.export import Call, Export, export, path_of
 from onnxtrain.torch.function import Pass, array_of
 from onnxtrain.torch.steps import Steps
-from onnxtrain.torch.twin import HALF, settings_of, widened
+from onnxtrain.torch.twin import HALF, widened
 from onnxtrain.transforms.modes import SEEDS
 
 Ran = Literal["onnxruntime", "pytorch"]
@@ -40,6 +41,7 @@ class _Variant:
 
     kind: object
     export: Export | None
+    details: object = None
     steps: dict[object, Steps] = field(default_factory=dict)
 
 
@@ -111,8 +113,11 @@ class Engine:
     def _variant(self, tensors: list[Tensor], skeleton: trees.Skeleton) -> _Variant:
         forms = [(tensor.dim(), widened(tensor.dtype)) for tensor in tensors]
         kind = skeleton, forms, settings_of(self._module)
+        details = details_of(self._module)
         for each in self._variants:
-            if each.kind == kind and (each.export is None or each.export.fits(tensors)):
+            if each.kind == kind and (
+                each.export is None or (each.details == details and each.export.fits(tensors))
+            ):
                 self._variants.remove(each)
                 self._variants.insert(0, each)
                 return each
@@ -124,6 +129,7 @@ class Engine:
             if _is_strict() or not isinstance(error, Exception):
                 self._variants.remove(variant)
             raise
+        variant.details = details_of(self._module)  # The trace may fill in a configuration.
         gc.collect()  # The trace is large, and full of cycles.
         self.exports += 1
         save_export(self._options, variant.export.model, self.exports)

@@ -17,7 +17,8 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.storage import name_of
 from onnxtrain.torch import custom_functions, tracing, trees
-from onnxtrain.torch.twin import counters_of, twin_of, widened
+from onnxtrain.torch.assumptions import Writes, version_of
+from onnxtrain.torch.twin import twin_of, widened
 
 Call = Callable[..., Any]
 """Takes the module, and then the arguments."""
@@ -52,7 +53,7 @@ class _Flat(torch.nn.Module):
 
         # A closure, because the exporter puts attributes back as they were.
         def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            given, counters = trees.rebuild(skeleton, tensors), counters_of(module)
+            given, writes = trees.rebuild(skeleton, tensors), Writes(module)
             versions = [tensor._version for tensor in tensors]
             with tracing.for_training():
                 results, shape = trees.flatten(call(module, *given[0], **given[1]))
@@ -60,9 +61,8 @@ class _Flat(torch.nn.Module):
             is_same = structure == skeleton and all(map(operator.is_, left, tensors))
             if not is_same or versions != [tensor._version for tensor in tensors]:
                 raise OnnxTrainError("`forward` changes its arguments, as it does to fill a cache")
-            after = counters_of(module)
-            if changed := [name for name, count in counters.items() if after.get(name) != count]:
-                raise OnnxTrainError(f"`forward` changes {changed[0]}, which is not a buffer")
+            if changed := writes.first():
+                raise OnnxTrainError(f"`forward` changes {changed}, which is not a buffer")
             found.append(shape)
             return [*results, *(buffer.clone() for buffer in module.buffers())]
 
@@ -180,7 +180,12 @@ def _is_copy(value: ir.Value | None, source: ir.Value | None) -> bool:
 
 
 def _guard(traced: torch.export.ExportedProgram) -> Callable[[Sequence[torch.Tensor]], bool]:
-    """Whether other arguments have sizes for which the code would have run the same way."""
+    """Whether other arguments have sizes for which the code would have run the same way.
+
+    Nor may a tensor have been written to that the graph holds as a constant.
+    """
+    constants = [each for each in traced.constants.values() if isinstance(each, torch.Tensor)]
+    versions = list(map(version_of, constants))
     names = set(traced.graph_signature.user_inputs)
     nodes = [node for node in traced.graph.nodes if node.op == "placeholder" and node.name in names]
     sizes = [size for node in nodes for size in node.meta["val"].shape]
@@ -191,6 +196,8 @@ def _guard(traced: torch.export.ExportedProgram) -> Callable[[Sequence[torch.Ten
     evaluate = env and type(env)().evaluate_guards_expression
 
     def fits(tensors: Sequence[torch.Tensor]) -> bool:
+        if versions != list(map(version_of, constants)):
+            return False
         given = [size for tensor in tensors for size in tensor.shape]
         if any(given[index] != size for index, size in fixed.items()):
             return False

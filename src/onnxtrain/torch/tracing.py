@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -52,6 +53,8 @@ class _Training(TorchFunctionMode):
         reads_only = name != "__get__" and not name.startswith(("__i", "__set"))
         if not torch.is_grad_enabled() and reads_only and (name[-1:] != "_" or name[-2:] == "__"):
             args, kwargs = tree_map_only(Tensor, _stopped, (args, kwargs))
+        elif reads_only and _REPLACED.get(func) is not _stopped:
+            tree_map_only(Tensor, _require_traced, (args, kwargs))
         if func in _REFUSED:
             raise OnnxTrainError(f"`{name}` changes a gradient in a way that cannot be exported")
         if func in _RECURRENT and any(type(each) is float and each for each in args[3:]):
@@ -59,6 +62,14 @@ class _Training(TorchFunctionMode):
             if train:
                 raise OnnxTrainError("the exporter drops the dropout between recurrent layers")
         return _REPLACED.get(func, func)(*args, **kwargs)
+
+
+def _require_traced(x: Tensor) -> None:
+    if x.requires_grad and not is_fake(x):
+        raise OnnxTrainError(
+            "`forward` reads a tensor that needs a gradient, but is neither an argument nor "
+            "reached as a parameter of the module"
+        )
 
 
 def _node(operator: str, inputs: list[Tensor], shape: Any, **attributes: Any) -> Tensor:

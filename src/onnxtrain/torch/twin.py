@@ -1,9 +1,8 @@
 """A copy of a module to export: the same structure, with blank weights and no sharding."""
 
-import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,16 +12,14 @@ from onnxtrain.errors import OnnxTrainError
 
 HALF = (torch.float16, torch.bfloat16)
 _ENGINES = ("deepspeed", "torch.distributed")
-_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
-_SIMPLE = (bool, int, float, str, type(None))
-_NOT_SETTINGS = ("ds_", "applied_pre_backward", "_z3_")
-"""DeepSpeed counts in attributes with these prefixes."""
 
 
 def twin_of(root: Module) -> Module:
     """Half-precision tensors become float32. The root's own hooks run outside the graph."""
     made: dict[int, Any] = {}
+    submodules = set(map(id, root.modules()))
 
     def tensor(original: torch.Tensor | None, *, is_parameter: bool) -> Any:
         if original is not None and id(original) not in made:
@@ -34,16 +31,25 @@ def twin_of(root: Module) -> Module:
                 made[id(original)] = torch.empty(original.shape, dtype=dtype)
         return None if original is None else made[id(original)]
 
+    def attribute(value: Any) -> Any:
+        """What leads to a submodule must lead to its twin, or its weights would be constants."""
+        if id(value) in submodules:
+            return module(value)
+        if isinstance(value, types.MethodType) and id(value.__self__) in submodules:
+            return types.MethodType(value.__func__, module(value.__self__))
+        if type(value) is torch.Tensor:  # The trace may write to it.
+            return value.detach().clone().requires_grad_(value.requires_grad)
+        if type(value) is dict:
+            return {key: attribute(each) for key, each in value.items()}
+        return type(value)(map(attribute, value)) if type(value) in (list, tuple, set) else value
+
     def module(original: Any) -> Any:
         if original is None or id(original) in made:
             return made.get(id(original))
-        kind: Any = next(each for each in type(original).__mro__ if not _is_an_engines(each))
+        kind: Any = next(each for each in type(original).__mro__ if not is_an_engines(each))
         twin = made[id(original)] = kind.__new__(kind)
         own = twin.__dict__
-        for name, value in vars(original).items():
-            if isinstance(value, types.MethodType) and value.__self__ is original:
-                value = types.MethodType(value.__func__, twin)
-            own[name] = copy.copy(value) if type(value) in (dict, list, set) else value
+        own.update({name: attribute(value) for name, value in vars(original).items()})
         parameters, buffers = original._parameters.items(), original._buffers.items()
         own["_parameters"] = {name: tensor(each, is_parameter=True) for name, each in parameters}
         own["_buffers"] = {name: tensor(each, is_parameter=False) for name, each in buffers}
@@ -70,61 +76,25 @@ def shape_of(parameter: torch.Tensor) -> torch.Size:
 
 
 def is_gathered_by_hooks(module: Module) -> bool:
-    return any(map(_is_an_engines, module._forward_pre_hooks.values()))
-
-
-def settings_of(root: Module) -> tuple[object, ...]:
-    """What a trace takes for granted: modes, ratios, switches, and which tensors there are."""
-    return tuple(
-        (
-            path,
-            *_simple_attributes(module),
-            *((n, shape_of(t), widened(t.dtype)) for n, t in _own_tensors(module)),
-        )
-        for path, module in root.named_modules()
-    )
-
-
-def counters_of(root: Module) -> dict[str, object]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in root.named_modules()
-        for name, value in _simple_attributes(module)
-        if type(value) in (int, float)
-    }
-
-
-def _simple_attributes(module: Module) -> Iterator[tuple[str, object]]:
-    for name, value in vars(module).items():
-        if name.startswith(_NOT_SETTINGS):
-            continue
-        if isinstance(value, _SIMPLE):
-            yield name, value
-        elif type(value) is list and all(isinstance(each, _SIMPLE) for each in value):
-            yield name, tuple(value)
-
-
-def _own_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
-    yield from module.named_parameters(recurse=False)
-    yield from module.named_buffers(recurse=False)
+    return any(map(is_an_engines, module._forward_pre_hooks.values()))
 
 
 def _keep_own_hooks(twin: Module, *, is_root: bool) -> None:
     own = vars(twin)
-    for kind in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS):
-        hooks = {key: hook for key, hook in own[kind].items() if not is_root and _matters(hook)}
+    for kind in (*FORWARD_HOOKS, *_BACKWARD_HOOKS):
+        hooks = {key: hook for key, hook in own[kind].items() if not is_root and matters(hook)}
         if hooks and kind in _BACKWARD_HOOKS:
             raise OnnxTrainError(f"a {type(twin).__name__} has a backward hook, which cannot run")
         own[kind] = type(own[kind])(hooks)
 
 
-def _matters(hook: Callable[..., object]) -> bool:
+def matters(hook: Callable[..., object]) -> bool:
     # Transformers adds the latter only to make PyTorch's own checkpointing work.
     name = getattr(hook, "__name__", "")
-    return not _is_an_engines(hook) and not name.startswith("make_inputs_require_grad")
+    return not is_an_engines(hook) and not name.startswith("make_inputs_require_grad")
 
 
-def _is_an_engines(thing: object) -> bool:
+def is_an_engines(thing: object) -> bool:
     while isinstance(thing, functools.partial):
         thing = thing.func
     return str(getattr(thing, "__module__", "")).startswith(_ENGINES)

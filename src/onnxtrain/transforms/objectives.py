@@ -13,6 +13,7 @@ from onnxtrain.graph.dims import Dims, fresh_symbol
 from onnxtrain.graph.expression import INT64, Builder, Tensor
 from onnxtrain.graph.inference import annotate
 from onnxtrain.graph.storage import ModelLike, name_of
+from onnxtrain.graph.walk import operator_of
 from onnxtrain.transforms.prepare import prepare
 
 LOSS = "loss"
@@ -44,6 +45,7 @@ class CrossEntropy(Loss):
         builder, axis, smoothing = prediction.builder, self.axis, self.label_smoothing
         if not 0 <= smoothing <= 1:
             raise OnnxTrainError(f"`label_smoothing` must be from 0 to 1, not {smoothing}.")
+        prediction = _before("Softmax", prediction, axis)
         dims, classes = prediction.dims, prediction.size(axis)
         if self.weight is not None and isinstance(classes, int) and len(self.weight) != classes:
             raise OnnxTrainError(f"`weight` has {len(self.weight)} numbers for {classes} classes.")
@@ -102,6 +104,7 @@ class BCEWithLogits(_Elementwise):
     pos_weight: float | Sequence[float] = 1.0
 
     def _each(self, prediction: Tensor, target: Tensor) -> Tensor:
+        prediction = _before("Sigmoid", prediction)
         weight = prediction.builder.constant(self.pos_weight, prediction.dtype)
         if_true, if_false = (-prediction).op("Softplus"), prediction.op("Softplus")
         return weight * target * if_true + (1 - target) * if_false
@@ -166,6 +169,19 @@ def _spliced(model: ir.Model, source: ModelLike) -> ir.Value:
     mean = Tensor(builder, result).op("ReduceMean", keepdims=0)
     editing.insert(builder.nodes, graph)
     return mean.value
+
+
+def _before(activation: str, output: Tensor, axis: int | None = None) -> Tensor:
+    """Many classifiers end in probabilities, which must not be taken for logits."""
+    node = output.value.producer()
+    while node is not None and node.op_type == "Identity" and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    if node is None or operator_of(node) != activation or node.inputs[0] is None:
+        return output
+    own = node.attributes.get_int("axis", -1)
+    if axis is not None and abs(own - axis) not in (0, output.rank):
+        raise OnnxTrainError(f"The model ends in a Softmax on axis {own}. Give the loss that axis.")
+    return Tensor(output.builder, node.inputs[0])
 
 
 def _truth(builder: Builder, name: str, dtype: ir.DataType, dims: Dims | None) -> Tensor:
