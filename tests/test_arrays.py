@@ -39,7 +39,9 @@ def test_rows_add_up_as_a_dense_gradient_would(indices):
     arrays.Rows(indices, values).add_to(ours)
     np.add.at(theirs, indices, values)
     np.testing.assert_array_equal(ours, theirs)
-    np.testing.assert_array_equal(arrays.Rows(indices, values).dense((4, 2)), theirs - 1)
+    for frugal in (False, True):
+        whole = arrays.Rows(indices, values).dense((4, 2), frugal=frugal)
+        np.testing.assert_array_equal(whole, theirs - 1)
 
 
 def test_a_table_gets_only_the_rows_that_were_looked_up():

@@ -44,16 +44,21 @@ class Rows:
         for index, start, count in zip(distinct[~once], starts[~once], counts[~once], strict=True):
             table[index] += values[order[start : start + count]].sum(0)
 
-    def dense(self, shape: Sequence[int]) -> Array:
-        """The whole gradient. Until it is written to, only the rows looked up take memory."""
-        dtype, size = self.values.dtype, math.prod(shape)
-        pages = mmap.mmap(-1, max(1, size * dtype.itemsize), access=mmap.ACCESS_COPY)
-        if hasattr(mmap, "MADV_NOHUGEPAGE"):  # With those, each row would bring 2 MB along.
-            with contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_NOHUGEPAGE)
-        table = np.frombuffer(pages, dtype, size).reshape(shape)
+    def dense(self, shape: Sequence[int], *, frugal: bool) -> Array:
+        """The whole gradient. With `frugal`, the other rows take no memory until written to."""
+        table = (_lazy_zeros if frugal else np.zeros)(tuple(shape), self.values.dtype)
         self.add_to(table)
         return table
+
+
+def _lazy_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """NumPy asks for huge pages, which are faster to fill, but bring 2 MB along with each row."""
+    size = math.prod(shape)
+    pages = mmap.mmap(-1, max(1, size * dtype.itemsize), access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, dtype, size).reshape(shape)
 
 
 def flat_zeros(like: Mapping[str, Array]) -> dict[str, Array]:

@@ -198,7 +198,9 @@ class Engine:
         for step in steps.steps:
             constants = {name: plain[name] for name in step.input_names if name in plain}
             outputs = [n for n in step.output_names if learns and n in steps.differentiable]
-            run = Pass(step, constants, outputs, results, recomputes and step.repeatable)
+            run = Pass(
+                step, constants, outputs, results, steps.tied, recomputes and step.repeatable
+            )
             made = self._run_step(run, {n: live[n] for n in step.input_names if n in live})
             for name in step.input_names:
                 if last_reader[name] is step and name not in results:

@@ -27,6 +27,8 @@ class Pass:
     """The outputs that may get one."""
     results: Collection[str]
     """The outputs that the user is given, and may write to."""
+    tied: Collection[str]
+    """The parameters that several steps read. Autograd only adds a later share to the first."""
     recomputes: bool
 
     def run(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
@@ -50,6 +52,7 @@ class _Function(torch.autograd.Function):
         context.borrowed = {key: places[id(a)] for key, a in saved.items() if id(a) in places}
         context.saved = {key: a for key, a in saved.items() if key not in context.borrowed}
         context.step, context.names, context.outputs = step, run.names, run.differentiable
+        context.tied = run.tied
         context.constants = run.constants if run.recomputes else None
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)  # An unused output then costs nothing.
@@ -74,7 +77,9 @@ class _Function(torch.autograd.Function):
         if is_last:
             context.saved = context.constants = None  # The loss keeps this context alive.
         return None, *(
-            _gradient(found.pop(name), tensor) if needed and name in found else None
+            _gradient(found.pop(name), tensor, name in context.tied)
+            if needed and name in found
+            else None
             for (name, tensor), needed in zip(
                 tensors.items(), context.needs_input_grad[1:], strict=True
             )
@@ -90,6 +95,6 @@ def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
     return {name: array_of(tensor) for name, tensor in tensors.items()}
 
 
-def _gradient(share: Array | Rows, like: Tensor) -> Tensor:
-    whole = share.dense(like.shape) if isinstance(share, Rows) else on_host(share)
+def _gradient(share: Array | Rows, like: Tensor, is_tied: bool) -> Tensor:
+    whole = share.dense(like.shape, frugal=is_tied) if isinstance(share, Rows) else on_host(share)
     return torch.from_numpy(whole).to(like.device, like.dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -81,6 +82,8 @@ class Steps:
             self._add(Program(model, inputs, list(graph.outputs), wrt, compute))
         else:
             self._add_around_head(model, *head, inputs, wrt)
+        readers = Counter(name for step in self.steps for name in step.parameter_names)
+        self.tied = {name for name, count in readers.items() if count > 1}
 
     def _add_around_head(
         self,
