@@ -18,6 +18,7 @@ from onnxtrain.cli.main import app
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 API = (DOCS / "api.md").read_text("utf-8")
+MODULES = re.findall(r"^\| \[?`(onnxtrain\.[\w.]+)`.*\| (.*) \|", API, re.MULTILINE)
 PAGES = {path: path.read_text("utf-8") for path in [DOCS.parent / "README.md", *DOCS.glob("*.md")]}
 COMMANDS = typer.main.get_command(app).commands
 
@@ -29,9 +30,8 @@ def blocks(text, language):
 def test_the_public_names_are_the_documented_ones():
     table = API.partition("| Name | Purpose |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == sorted(onnxtrain.__all__)
-    modules = re.findall(r"^\| \[?`(onnxtrain\.[\w.]+)`.*\| (.*) \|", API, re.MULTILINE)
-    assert len(modules) == 9
-    for module, names in modules:
+    assert len(MODULES) == 9
+    for module, names in MODULES:
         assert sorted(re.findall(r"\w+", names)) == sorted(importlib.import_module(module).__all__)
 
 

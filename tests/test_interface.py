@@ -3,11 +3,10 @@
 import enum
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import typer
-from test_docs import API
+from test_docs import MODULES
 
 from onnxtrain.cli.main import app
 
@@ -43,7 +42,7 @@ def described(name, thing):
 
 
 def interface():
-    for module in ["onnxtrain", *re.findall(r"^\| \[?`(onnxtrain\.[\w.]+)`", API, re.MULTILINE)]:
+    for module in ["onnxtrain", *dict(MODULES)]:
         for name in sorted((loaded := importlib.import_module(module)).__all__):
             yield from described(f"{module}.{name}", getattr(loaded, name))
     root = typer.main.get_command(app)

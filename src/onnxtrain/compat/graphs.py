@@ -16,7 +16,7 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.storage import Array, name_of, set_contents, tensor_of
-from onnxtrain.graph.walk import made_by
+from onnxtrain.graph.walk import before_copies, made_by
 from onnxtrain.runtime.checks import differentiable, look_up
 from onnxtrain.runtime.passes import Passes, standalone
 from onnxtrain.transforms import modes
@@ -115,8 +115,7 @@ def _require_trainable(graph: ir.Graph, trained: Collection[str], frozen: Collec
     statistics = []
     for node in graph:
         for value in node.inputs[3:5] if node.op_type == "BatchNormalization" else ():
-            while value and (source := value.producer()) and source.op_type == "Identity":
-                value = source.inputs[0]
+            value = before_copies(value)
             statistics += [name_of(value)] if value and value.name in trained else []
     if statistics:
         raise OnnxTrainError(

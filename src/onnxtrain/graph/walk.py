@@ -54,6 +54,13 @@ def made_by(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
     return (value for node in nodes for value in node.outputs if value.name)
 
 
+def before_copies(value: ir.Value | None) -> ir.Value | None:
+    """What a chain of `Identity` nodes copies, or else the value itself."""
+    while value is not None and (node := value.producer()) and node.op_type == "Identity":
+        value = node.inputs[0]
+    return value
+
+
 def nodes_for(
     outputs: Iterable[ir.Value], given: Container[ir.Value] = (), pace: Iterable[ir.Node] = ()
 ) -> list[ir.Node]:

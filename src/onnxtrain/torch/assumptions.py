@@ -47,8 +47,7 @@ def details_of(root: Module) -> list[object]:
     return [
         (
             type(module),
-            [key for kind in FORWARD_HOOKS for key, h in vars(module)[kind].items() if matters(h)]
-            * (module is not root),
+            None if module is root else _hooks_of(module),  # The root's run outside the graph.
             [
                 (name, _numbers_of(value) if name == "config" else _detail(value, _DEPTH))
                 for name, value in _attributes(module)
@@ -93,6 +92,11 @@ class Writes:
                 # A hook, such as `weight_norm`, makes its tensor anew for each call.
                 elif not (isinstance(value, torch.Tensor) and module._forward_pre_hooks):
                     yield name, value
+
+
+def _hooks_of(module: Module) -> list[int]:
+    hooks = (pair for kind in FORWARD_HOOKS for pair in vars(module)[kind].items())
+    return [key for key, hook in hooks if matters(hook)]
 
 
 def _detail(value: object, depth: int) -> object:

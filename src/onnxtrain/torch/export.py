@@ -16,6 +16,7 @@ from torch.fx.experimental import _config as shape_options
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.storage import name_of
+from onnxtrain.graph.walk import before_copies
 from onnxtrain.torch import custom_functions, tracing, trees
 from onnxtrain.torch.assumptions import Writes, version_of
 from onnxtrain.torch.twin import twin_of, widened
@@ -128,7 +129,7 @@ def _export(
     updates = {
         name: value
         for name, value in zip(names, graph.outputs[count:], strict=True)
-        if not _is_copy(value, buffers.get(name))
+        if before_copies(value) is not buffers.get(name)
     }
     results = graph.outputs[:count]
     editing.set_outputs(graph, [*results, *updates.values()])
@@ -171,12 +172,6 @@ def _as_inputs(graph: ir.Graph, named: Iterator[tuple[str, torch.Tensor]]) -> di
             graph.inputs.append(inputs[own])
         stored.replace_all_uses_with(inputs[own], replace_graph_outputs=True)
     return inputs
-
-
-def _is_copy(value: ir.Value | None, source: ir.Value | None) -> bool:
-    while value is not None and (node := value.producer()) and node.op_type == "Identity":
-        value = node.inputs[0]
-    return value is source
 
 
 def _guard(traced: torch.export.ExportedProgram) -> Callable[[Sequence[torch.Tensor]], bool]:

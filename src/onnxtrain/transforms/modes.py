@@ -8,7 +8,7 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.dims import known
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.graph.walk import MICROSOFT, before_copies
 
 SEEDS = "dropout/seeds"
 """An input of a training graph, with a number for each Dropout that decides its mask."""
@@ -99,9 +99,7 @@ def _seeded_dropout(node: Node, seeds: ir.Value, index: int) -> list[Tensor]:
 
 
 def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
-    while value is not None and (node := value.producer()) and node.op_type == "Identity":
-        value = node.inputs[0]
-    return None if value is None else value.const_value
+    return None if (source := before_copies(value)) is None else source.const_value
 
 
 def _own_statistic(graph: ir.Graph, node: ir.Node, index: int, tensor: ir.TensorProtocol) -> str:

@@ -13,7 +13,7 @@ from onnxtrain.graph.dims import Dims, fresh_symbol
 from onnxtrain.graph.expression import INT64, Builder, Tensor
 from onnxtrain.graph.inference import annotate
 from onnxtrain.graph.storage import ModelLike, name_of
-from onnxtrain.graph.walk import operator_of
+from onnxtrain.graph.walk import before_copies, operator_of
 from onnxtrain.transforms.prepare import prepare
 
 LOSS = "loss"
@@ -173,9 +173,8 @@ def _spliced(model: ir.Model, source: ModelLike) -> ir.Value:
 
 def _before(activation: str, output: Tensor, axis: int | None = None) -> Tensor:
     """Many classifiers end in probabilities, which must not be taken for logits."""
-    node = output.value.producer()
-    while node is not None and node.op_type == "Identity" and node.inputs[0] is not None:
-        node = node.inputs[0].producer()
+    source = before_copies(output.value)
+    node = source.producer() if source else None
     if node is None or operator_of(node) != activation or node.inputs[0] is None:
         return output
     own = node.attributes.get_int("axis", -1)

@@ -9,7 +9,7 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import annotate, require_known_operators
-from onnxtrain.graph.walk import MICROSOFT, free_values, nodes_for, per_call
+from onnxtrain.graph.walk import MICROSOFT, before_copies, free_values, nodes_for, per_call
 from onnxtrain.tasks.language import branches
 from onnxtrain.tasks.language.decoder import IDS, LOGITS, MASK, POSITIONS
 from onnxtrain.transforms import packing
@@ -119,9 +119,8 @@ def _before_pruning(unsqueeze: ir.Node) -> ir.Value | None:
 def _unflatten_head(model: ir.Model, ids: ir.Value, inputs: list[ir.Value]) -> None:
     """A `Gemm` head reads `[tokens, width]`, and its result is reshaped. Give it rows instead."""
     graph, opset = model.graph, editing.opset_of(model)
-    last = graph.outputs[0].producer()
-    while last is not None and last.op_type == "Identity":
-        last = next(iter(last.predecessors()), None)
+    logits = before_copies(graph.outputs[0])
+    last = logits.producer() if logits else None
     flat = last.inputs[0] if last is not None and last.op_type == "Reshape" else None
     if flat is None or len(dims_of(flat) or ()) != 2:
         return
