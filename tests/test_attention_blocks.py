@@ -14,8 +14,8 @@ from rule_cases.attention import HEADS, SHARED, WIDTH, grouped, multi_head
 from rule_cases.case import Case, ints, normal
 
 import onnxtrain
-from onnxtrain.autodiff import attention_blocks
 from onnxtrain.autodiff.derivative import Derivative
+from onnxtrain.ops import attention_blocks
 from onnxtrain.runtime.differentiate import prepare_for
 
 FORMS = {

@@ -189,7 +189,9 @@ def _pull_back(node: Reached, arrived: Mapping[ir.Value, Tensor]) -> list[tuple[
         unknown = is_unknown_to_runtime(node.source)
         raise UnsupportedError("is unknown to onnxruntime" if unknown else "has no gradient rule")
     dys = [arrived.get(output) for output in node.source.outputs]
-    if rule.gradient is None:
+    # A formula also covers the settings, such as scales, that a faster rule leaves out.
+    settings = [v for index, v in enumerate(node.source.inputs) if index in rule.settings]
+    if rule.gradient is None or (rule.keep_kernel and any(v in wanted for v in settings)):
         return _through_formula(node, rule, dys, wanted)
     if not rule.all_outputs and any(dys[1:]):
         raise UnsupportedError("has a gradient rule for its first output only")

@@ -8,7 +8,7 @@ from onnxtrain.graph.walk import free_values, made_by, nodes_for, reads
 
 _CHEAP = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Where", "Cast"),
-    *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "FastGelu", "QuickGelu"),
+    *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "FastGelu", "QuickGelu", "Activation"),
     *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", "ReduceMean"),
     *("Transpose", "Split", "Slice", "Concat", "Collect"),
 }

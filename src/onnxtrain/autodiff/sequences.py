@@ -5,8 +5,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
-from onnxtrain.graph.body import Body
-from onnxtrain.graph.expression import Builder, Operand, Tensor
+from onnxtrain.graph.body import Body, empty_sequence
+from onnxtrain.graph.expression import Operand, Tensor
 
 
 class Elements(Tensor):
@@ -31,10 +31,6 @@ def zeros(like: Tensor) -> Tensor:
         raise UnsupportedError("has no gradient for an optional value")
     is_sequence = isinstance(like.value.type, ir.SequenceType)
     return _each(Tensor.zeros_like, like) if is_sequence else like.zeros_like()
-
-
-def empty_sequence(builder: Builder, dtype: ir.DataType) -> Tensor:
-    return builder.emit("SequenceEmpty", [], dtype=int(dtype))[0]
 
 
 def _each(function: Callable[..., Tensor], *sequences: Tensor) -> Tensor:

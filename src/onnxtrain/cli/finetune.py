@@ -84,7 +84,11 @@ def finetune(
         Option(metavar="NAMES", help="cpu, cuda, webgpu... Commas give each a part of the model."),
     ] = Settings.device,
     precision: Annotated[
-        Precision, Option(help="Of products and saved activations. Weights stay in fp32.")
+        Precision | None,
+        Option(
+            help="Of matmuls and saved activations. Trained weights stay in fp32. "
+            "Default: int8 for a quantized model on the CPU, and otherwise fp32."
+        ),
     ] = Settings.precision,
     parallel: Annotated[
         Parallel | None, Option(help="How the ranks that torchrun starts divide the work.")

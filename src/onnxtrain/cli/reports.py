@@ -35,6 +35,7 @@ def show(result: Mapping[str, Any], *, as_json: bool) -> None:
 
 def show_doctor(result: Mapping[str, Any]) -> None:
     facts = {key: result[key] for key in ("python", "system", "cores")}
+    facts["kernels"] = result["kernels"] or f"none: {result['no_kernels_because']}"
     packages = {
         name: f"{each['version'] or 'not installed'} (supported: {each['supported']})"
         for name, each in result["packages"].items()

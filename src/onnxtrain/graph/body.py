@@ -84,6 +84,10 @@ def control(
     return [Tensor(builder, value) for value in made]
 
 
+def empty_sequence(builder: Builder, dtype: ir.DataType) -> Tensor:
+    return builder.emit("SequenceEmpty", [], dtype=int(dtype))[0]
+
+
 def _copy(
     inputs: Sequence[ir.Value],
     constants: Sequence[ir.Value],

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.storage import Array
-from onnxtrain.graph.walk import MICROSOFT, bodies, free_values, nodes_for, reads
+from onnxtrain.graph.walk import INTERNAL, MICROSOFT, bodies, free_values, nodes_for, reads
 
 Rewrite = Callable[[Node], Sequence[Tensor | None]]
 
@@ -32,7 +32,9 @@ def stand_ins(node: ir.Node, build: Rewrite, opset: int) -> list[ir.Node]:
     results: list[ir.Value] = []
     for output, tensor in zip(node.outputs, build(Node(builder, node)), strict=False):
         # The readers of an earlier stand-in's only output still point at what it stands in for.
+        # Our own operators are given only the outputs that are wanted.
         is_read = output.uses() or output.is_graph_output() or len(node.outputs) == 1
+        is_read = is_read or node.domain == INTERNAL
         if tensor is None or not is_read:
             continue
         while tensor.value.producer() not in builder.nodes or tensor.value in results:

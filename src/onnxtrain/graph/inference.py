@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -15,6 +15,8 @@ from onnxtrain.graph.libraries import session_options
 from onnxtrain.graph.walk import DETACH, INTERNAL, bodies, label_of, operator_of, reads
 
 IR_VERSION = 11
+SHAPE_FUNCTIONS: dict[str, Callable[[ir.Node], Sequence[tuple[ir.DataType, Dims | None]]]] = {}
+"""For our named operators: each output's type and dimensions."""
 _Inferred = tuple[ir.TypeProtocol | None, Sequence[Dim | None] | None]
 
 
@@ -36,6 +38,10 @@ def infer(node: ir.Node, opset: int) -> None:
 def _infer_plain(node: ir.Node, opset: int) -> None:
     if operator_of(node) == DETACH and (source := node.inputs[0]) is not None:
         node.outputs[0].type, node.outputs[0].shape = copy.deepcopy(source.type), source.shape
+        return
+    if shapes := SHAPE_FUNCTIONS.get(operator_of(node)):
+        for output, (dtype, sizes) in zip(node.outputs, shapes(node), strict=False):
+            _declare(output, ir.TensorType(dtype), sizes)
         return
     symbols: dict[str, str] = {}
     results = _infer_alone(_alone(node, opset, symbols))

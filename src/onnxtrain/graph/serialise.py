@@ -23,6 +23,8 @@ def to_proto(
     for domain, version in opsets.items():
         if domain != INTERNAL:
             model.opset_import.add(domain=domain, version=version)
+    if any(node.domain == INTERNAL for node in nodes):
+        model.opset_import.add(domain=INTERNAL, version=1)
     graph = model.graph
     graph.name = name
     symbols: dict[str, str] = {}

@@ -1,12 +1,12 @@
 """Questions about how nodes depend on each other."""
 
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 MICROSOFT = "com.microsoft"
 INTERNAL = "onnxtrain"
-"""The domain of our own operators, which are lowered before the runtime sees them."""
+"""The domain of our own operators. Only our CPU sessions see any, and those have kernels."""
 DETACH = f"{INTERNAL}.Detach"
 """Passes its input on, and takes no gradient."""
 
@@ -71,6 +71,16 @@ def nodes_for(
     needed = _depth_first([_source(value, given) for value in outputs], given)
     paced = [node for node in pace if node in needed]
     return list(_depth_first([*paced, *needed], given) if paced else needed)
+
+
+def needed_by_name(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[ir.Node]:
+    """Those of the nodes that the outputs depend on, where values are joined by name."""
+    wanted, kept = {value.name for value in outputs}, []
+    for node in reversed(nodes):
+        if any(value.name in wanted for value in node.outputs):
+            wanted.update(value.name for value in reads(node))
+            kept.append(node)
+    return kept[::-1]
 
 
 def free_values(nodes: Collection[ir.Node], outputs: Iterable[ir.Value] = ()) -> list[ir.Value]:

@@ -10,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.ops import library
 from onnxtrain.runtime.devices import CPU, Device, device_named
 from onnxtrain.runtime.kernels import products_on
 from onnxtrain.runtime.loss_scale import LossScale
 
-Precision = Literal["fp32", "fp16", "bf16"]
-_HALVES = {"fp32": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+_HALVES = {"fp32": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "int8": None}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,31 @@ class Compute:
         if not isinstance(names, Sequence) or not names:
             raise OnnxTrainError(f'`device` is {device!r}. Pass a name such as "cpu", or a list.')
         scale = LossScale() if precision == "fp16" else None
-        return cls(tuple(map(device_named, names)), precision, scale)
+        compute = cls(tuple(map(device_named, names)), precision, scale)
+        if precision == "int8" and (because := compute.int8_obstacle):
+            raise OnnxTrainError(f"The precision int8 cannot be used: {because}. Use fp32.")
+        return compute
+
+    @property
+    def int8(self) -> bool:
+        return self.precision == "int8"
+
+    @property
+    def int8_obstacle(self) -> str | None:
+        if others := [device for device in self.devices if device != CPU]:
+            return f"it runs only on the CPU, and not on {others[0]}"
+        return library.absence()
+
+    @property
+    def kernels(self) -> str | None:
+        """The instruction set of the native kernels, if any device runs them."""
+        found = library.kernels() if CPU in self.devices else None
+        return found.name if found else None
+
+    @property
+    def fuses(self) -> bool:
+        """Whether the whole model runs on native kernels, so that it pays to fuse for them."""
+        return self.half is None and self.int8_obstacle is None
 
     @property
     def half(self) -> ir.DataType | None:
@@ -46,7 +71,7 @@ class Compute:
         return len(list(itertools.groupby(self.devices)))
 
     def for_loss(self) -> "Compute":
-        return Compute(self.devices[-1:])
+        return Compute(self.devices[-1:], "int8" if self.int8 else "fp32")
 
     def place(self, sizes: Sequence[float]) -> list[Device]:
         """A device for each stage, given the stages' sizes."""
@@ -72,6 +97,8 @@ class Compute:
             for device, operators in totals.items()
             if operators
         ]
+        if CPU in self.devices and (notice := library.notice()):
+            lines.append(notice)
         return lines + [
             f"{device} has no {self.precision} kernels, so it computes in fp32 and keeps the "
             f"saved activations in {self.precision}."

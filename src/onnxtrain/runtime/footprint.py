@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.autodiff import attention_blocks
 from onnxtrain.autodiff.derivative import Pass
 from onnxtrain.graph.dims import Dims
 from onnxtrain.graph.mapping import mapped_bytes
 from onnxtrain.graph.sizes import Sizes
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import free_values, made_by, reads
+from onnxtrain.graph.walk import free_values, made_by, operator_of, reads
+from onnxtrain.ops import attention_blocks
+from onnxtrain.ops.registry import OPERATORS, view_of
 from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.stage import Stage, Template
 
@@ -159,6 +160,11 @@ class Footprint:
                 owner[name_of(node.outputs[0])] = sources[0]
         changes = np.zeros((end + 1, len(_POWERS)))
         for index, node in enumerate(graph.nodes):
+            if named := OPERATORS.get(operator_of(node)):
+                source, factor = named.scratch(view_of(node))
+                scratch = factor * self._total([view_of(node).input(source).value])
+                changes[index] += scratch
+                changes[index + 1] -= scratch
             for value in made_by([node]):
                 if (name := name_of(value)) not in owner and name not in counted:
                     size = self._total([value])

@@ -10,24 +10,36 @@ from onnxtrain.autodiff.rules.attention import bounded_forward
 from onnxtrain.graph.editing import Rewrite, rewrite, stand_ins
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import DETACH, INTERNAL, MICROSOFT, bodies, operator_of
+from onnxtrain.ops.registry import OPERATORS
+from onnxtrain.ops.selection import is_selected
 
 FUSED_PRODUCT = f"{MICROSOFT}.FusedMatMul"
 
 
-def lowered(nodes: Iterable[ir.Node], opset: int, also: Collection[str] = ()) -> list[ir.Node]:
+def lowered(
+    nodes: Iterable[ir.Node], opset: int, also: Collection[str] = (), *, native: bool = False
+) -> list[ir.Node]:
     """Nodes that make the same names without our own operators, or those named in `also`.
 
-    Attention whose kernel holds all its scores runs in blocks when those are many.
-    The given nodes are left as they are.
+    With `native`, the nodes that will get a kernel stay. Attention whose stock kernel holds all
+    its scores runs in blocks when those are many. The given nodes are left as they are.
     """
 
     def formula_of(node: ir.Node) -> Rewrite | None:
         if operator_of(node) == DETACH:
             return lambda view: [view.input(0)]
+        if named := OPERATORS.get(operator_of(node)):
+            return named.expansion
         rule = rule_for(node) if node.domain == INTERNAL or node.op_type in also else None
         return rule.formula if rule else bounded_forward(node)
 
-    return _replaced(nodes, opset, formula_of)
+    return [
+        new
+        for node in nodes
+        for new in (
+            [node] if native and is_selected(node) else _replaced([node], opset, formula_of)
+        )
+    ]
 
 
 def unfused(nodes: Iterable[ir.Node], opset: int) -> list[ir.Node]:

@@ -35,7 +35,8 @@ class Module:
         seed: Seeds the adapters' initial values, and dropout.
         device: `"cpu"`, `"cuda"`, `"cuda:1"`, `"webgpu"` or another provider. Several, in a list,
             take equal parts of the model in order.
-        precision: `"fp16"` or `"bf16"` for mixed precision. Arrays and parameters stay float32.
+        precision: `"int8"` for integer matmuls on the CPU, or `"fp16"` or `"bf16"` for mixed
+            precision. Arrays and parameters stay float32.
 
     Attributes:
         parameters: The trainable arrays by name. A change shows in the next `forward`.

@@ -15,6 +15,7 @@ from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.program import Keep, Program
 from onnxtrain.runtime.saved import Saved
 from onnxtrain.transforms import modes, objectives
+from onnxtrain.transforms.kernel_fusion import fuse_for_kernels
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.precision import HALF
 from onnxtrain.transforms.prepare import prepare
@@ -139,6 +140,8 @@ class Network:
         self.inputs = [value for value in graph.inputs if value.name not in state]
         self.output_names = [name_of(value) for value in graph.outputs]
         dropouts, updates = modes.for_training(model, set(self.buffers)) if training else (0, {})
+        if self.compute.fuses:
+            fuse_for_kernels(model)
         wrt = [
             *look_up(self.parameters, graph.inputs, "weight"),
             *differentiable(self._upstream, self.inputs, "input"),

@@ -28,10 +28,12 @@ from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import require_known_operators
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import downstream, made_by, nodes_for
+from onnxtrain.ops.selection import unrounded
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import on_host
 from onnxtrain.runtime.kernels import added
-from onnxtrain.runtime.stage import Stage, Target, Template
+from onnxtrain.runtime.stage import Stage, Template
+from onnxtrain.runtime.target import Target
 from onnxtrain.transforms import stages as staging
 
 Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
@@ -39,7 +41,7 @@ Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
 
 
 class Keep(enum.Enum):
-    """What a forward pass keeps for the backward pass."""
+    """What a forward pass keeps for the backward pass. One that keeps nothing is never in int8."""
 
     NOTHING = enum.auto()
     ACTIVATIONS = enum.auto()
@@ -141,7 +143,8 @@ class Program:
         for stage in self.stages:
             save = keeps and bool(stage.reached) and stage not in tape.recomputed
             with self.lend(stage.parameter_names, False):
-                outputs, saved = stage.forward(ChainMap(values, parameters), save=save)
+                given = ChainMap(values, parameters)
+                outputs, saved = stage.forward(given, save=save, exact=not keeps)
             if stage in tape.recomputed:
                 saved = {name: values[name] for name in stage.input_names}
             tape.stages.append(saved)
@@ -197,13 +200,15 @@ class Program:
         self.reached = set(self._open)
         devices = self._compute.place([staging.weight_count(graph) for graph in self._graphs])
         for graph, device in reversed(list(zip(self._graphs, devices, strict=True))):
-            target = Target(self._opsets, device, self._compute.half)
+            target = Target(self._opsets, device, self._compute.half, self._compute.int8)
             self.stages.insert(0, Stage(graph, self.reached, self._live, target, templates))
             self.reached.update(self.stages[0].reached)
 
     def _load(self) -> None:
         self.notices = self._compute.notices((each.device, each.load()) for each in self.stages)
         """What will not run as it was asked to."""
+        if self._compute.int8:
+            self.notices += unrounded(self._nodes)
 
     def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
         # A shared template knows only its first stage's nodes, so this walks the whole graph.

@@ -14,7 +14,9 @@ import onnxruntime
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.libraries import session_options
 from onnxtrain.graph.storage import Array
+from onnxtrain.graph.walk import INTERNAL
 from onnxtrain.machine import cores
+from onnxtrain.ops.library import kernels
 from onnxtrain.runtime.devices import CPU, Device, Resident, on_host
 from onnxtrain.runtime.profile import Profile
 from onnxtrain.runtime.weights import Weight
@@ -30,6 +32,10 @@ class Session:
 
     def __init__(self, model: onnx.ModelProto | Path, device: Device = CPU) -> None:
         self.device, self._nodes = device, {}
+        is_native = isinstance(model, onnx.ModelProto) and any(
+            opset.domain == INTERNAL for opset in model.opset_import
+        )
+        self._kernels = kernels() if is_native else None
         if device != CPU and isinstance(model, onnx.ModelProto):
             self._nodes = dict(_named_nodes(model.graph))
         self._source = str(model) if isinstance(model, Path) else model.SerializeToString()
@@ -115,6 +121,8 @@ class Session:
     def _load(self, profile_prefix: Path | None = None) -> onnxruntime.InferenceSession:
         options = session_options() if isinstance(self._source, str) else _options()
         options.intra_op_num_threads = cores()
+        if self._kernels:
+            options.register_custom_ops_library(str(self._kernels.path))
         if self._nodes:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if profile_prefix:

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -13,25 +13,14 @@ from onnxtrain.autodiff.derivative import Derivative, Pass
 from onnxtrain.autodiff.driver import is_float
 from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.expression import new_name
-from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import bodies, free_values, is_random, made_by, reads
-from onnxtrain.runtime.devices import Device, on_host
-from onnxtrain.runtime.kernels import products_on
-from onnxtrain.runtime.lowering import FUSED_PRODUCT, lowered, unfused
+from onnxtrain.runtime.devices import on_host
 from onnxtrain.runtime.session import Session
+from onnxtrain.runtime.target import Target
 from onnxtrain.runtime.weights import Weight
-from onnxtrain.transforms import half
+from onnxtrain.transforms import half, saved_forms
 from onnxtrain.transforms.stages import StageGraph
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a stage's sessions are built for."""
-
-    opsets: Mapping[str, int]
-    device: Device
-    half: ir.DataType | None
 
 
 @dataclass(frozen=True)
@@ -70,21 +59,29 @@ class Template:
     ) -> None:
         self.graph, self._target = graph, target
         self.fed = _fed(graph)
-        self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, target.opsets[""])
+        self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, target.opset)
         self._backward: dict[frozenset[ir.Value], Backward | None] = {}
 
     @functools.cached_property
     def saved(self) -> list[ir.Value]:
-        """What the backward pass is handed, in the precision in which it is kept."""
-        return [self._stored.get(value, value) for value in self.derivative.saved]
+        """What the backward pass is handed, in the form in which it is kept."""
+        return saved_forms.kept(self.derivative.saved, self._forms)
 
     @functools.cached_property
     def forward(self) -> Loaded:
         """Returns the stage's outputs, then the saved values that are not its inputs."""
         graph = self.derivative.forward(self.graph.outputs)
         nodes, inputs, outputs = self._lower(graph, self.fed)
-        outputs = [self._stored.get(value, value) for value in outputs]
-        return self._load(half.storing(nodes, self._stored), inputs, outputs)
+        outputs = saved_forms.kept(outputs, self._forms)
+        return _load(self._target, saved_forms.storing(nodes, self._forms), inputs, outputs)
+
+    @functools.cached_property
+    def scoring(self) -> Loaded:
+        """Returns the stage's outputs first, with nothing rounded to int8."""
+        if not self._target.int8:
+            return self.forward
+        graph = Pass(self.graph.nodes, self.graph.outputs)
+        return _load(replace(self._target, int8=False), *self._lower(graph, self.fed))
 
     def backward(self, seeded: Collection[ir.Value] | None = None) -> Backward | None:
         """The pass from these outputs, or from all. None if their gradients reach nothing."""
@@ -100,19 +97,22 @@ class Template:
                 self._backward[key] = None
             else:
                 nodes, inputs, outputs = self._lower(graph, given)
-                inputs = [self._stored.get(value, value) for value in inputs]
-                loaded = self._load(half.restoring(nodes, self._stored), inputs, outputs)
+                nodes = saved_forms.restoring(nodes, self._forms)
+                loaded = _load(self._target, nodes, saved_forms.kept(inputs, self._forms), outputs)
                 self._backward[key] = Backward(list(gradients), list(map(bool, rows)), loaded)
         return self._backward[key]
 
     @functools.cached_property
-    def _stored(self) -> dict[ir.Value, ir.Value]:
-        if (dtype := self._target.half) is None:
+    def _forms(self) -> dict[ir.Value, saved_forms.Form]:
+        target, derivative, forward = self._target, self.derivative, self.graph.nodes
+        if not (target.half or target.int8):
             return {}
-        derivative = self.derivative
-        backward = derivative.backward(list(derivative.gradients(derivative.seeds).values()))
-        chosen = half.worth_narrowing(self.graph.nodes, backward.nodes, derivative.saved)
-        return {v: half.narrow_like(v, dtype) for v in chosen if v not in self.graph.outputs}
+        backward = derivative.backward(list(derivative.gradients(derivative.seeds).values())).nodes
+        saved = [value for value in derivative.saved if value not in self.graph.outputs]
+        if target.half is None:
+            return saved_forms.in_blocks(forward, backward, saved, target.opset)
+        chosen = half.worth_narrowing(forward, backward, derivative.saved)
+        return {v: saved_forms.in_half(v, target.half, target.opset) for v in chosen if v in saved}
 
     def _lower(
         self, graph: Pass, given: Collection[ir.Value]
@@ -129,21 +129,14 @@ class Template:
             unclaimed.discard(value)
             outputs.append(value)
         inputs = [value for value in free_values(nodes) if value in given]
-        # MatMulNBits is fast only on a private, prepacked copy of its weight. Its formula reads the
-        # mapped file instead.
-        opset, device = self._target.opsets[""], self._target.device
-        fused = FUSED_PRODUCT in products_on(device, ir.DataType.FLOAT)
-        nodes = lowered(nodes, opset, ["MatMulNBits"])
-        return nodes if fused else unfused(nodes, opset), inputs, outputs
+        return self._target.lower(nodes), inputs, outputs
 
-    def _load(
-        self, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
-    ) -> Loaded:
-        target = self._target
-        if target.half and (able := products_on(target.device, target.half)):
-            nodes = half.with_half_products(nodes, outputs, target.half, able)
-        session = Session(to_proto(nodes, inputs, outputs, target.opsets), target.device)
-        return Loaded(session, Pass(nodes, outputs))
+
+def _load(
+    target: Target, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
+) -> Loaded:
+    session, nodes = target.load(nodes, inputs, outputs)
+    return Loaded(session, Pass(nodes, outputs))
 
 
 class Stage:
@@ -193,13 +186,15 @@ class Stage:
         return left + backward.loaded.left_to_cpu() if backward else left
 
     def forward(
-        self, values: Mapping[str, Array], *, save: bool
+        self, values: Mapping[str, Array], *, save: bool, exact: bool = False
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """The outputs, and what `backward` needs. `values` has the inputs and the parameters.
 
+        An `exact` pass rounds nothing to int8, and cannot save.
         What either pass returns may lie on the device: see `on_host`.
         """
-        session, feeds = self.template.forward.session, self._feeds(values)
+        loaded = self.template.scoring if exact else self.template.forward
+        session, feeds = loaded.session, self._feeds(values)
         names = session.output_names[: len(self.output_names)]
         wanted = session.output_names if save else names
         results = session.run(feeds, wanted, stay=wanted, counted_as=(self._label, "forward"))

@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from onnxtrain import machine, versions
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.ops import library
 from onnxtrain.runtime import devices
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.kernels import products_on
 from onnxtrain.runtime.module import Module
 
@@ -38,6 +40,8 @@ def examine() -> dict[str, Any]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "cores": machine.cores(),
+        "kernels": found.name if (found := library.kernels()) else None,
+        "no_kernels_because": library.absence(),
         "free_memory": machine.free_bytes(),
         "packages": {p.package: {"version": p.version, "supported": p.wanted} for p in packages},
         "devices": tried,
@@ -54,4 +58,5 @@ def _try(name: str) -> str:
         raise OnnxTrainError("a gradient came out wrong. Check the driver, or use another device.")
     device = devices.device_named(name)
     halves = [label for label, dtype in _HALVES.items() if products_on(device, dtype)]
-    return f"works, in {', '.join(['fp32', *halves])}"
+    integers = [] if Compute((device,)).int8_obstacle else ["int8"]
+    return f"works, in {', '.join(['fp32', *halves, *integers])}"

@@ -15,6 +15,7 @@ from onnxtrain.files import new_folder
 from onnxtrain.runtime.damage import damage_named
 from onnxtrain.runtime.plan import MemoryPlan, make_plan, show_bytes
 from onnxtrain.runtime.profile import Profiler
+from onnxtrain.tasks import precision
 from onnxtrain.tasks.classify.encoder import Encoder
 from onnxtrain.tasks.classify.task import ClassifyTask
 from onnxtrain.tasks.detect import detect
@@ -65,11 +66,7 @@ class Finetune:
             raise OnnxTrainError(f"The model lies inside {output}. Choose another --output.")
         self._today = datetime.date.fromisoformat(date)
         with damage_named(source.graph):
-            self._task: Task = (
-                ClassifyTask(Encoder(source), settings, observer)
-                if (settings.task or detect(source)) == "classify"
-                else LanguageTask(Decoder(source), settings, self._today, observer)
-            )
+            self._task = self._open_task(settings, source)
         if notice := self._task.tuning.notice():
             observer.notify(notice)
         self._settings = settings = self._task.settings
@@ -124,7 +121,21 @@ class Finetune:
                 took = show_bytes(summary["peak_memory"])
                 self._observer.notify(f"The run went over --max-memory: it took {took}.")
             profile = {"profile": self._profiler.result} if self._profiler else {}
-            return summary | {"report": report} | profile
+            compute = self._task.compute
+            arithmetic = {"precision": compute.precision, "kernels": compute.kernels}
+            return summary | arithmetic | {"report": report} | profile
+
+    def _open_task(self, settings: Settings, source: ModelFolder) -> Task:
+        is_encoder = (settings.task or detect(source)) == "classify"
+        model = Encoder(source) if is_encoder else Decoder(source)
+        earlier = Settings.stored_in(self._earlier) if self._earlier else None
+        self._own_precision, now = precision.choose(
+            settings, earlier, model.is_quantized, self._observer.notify
+        )
+        settings = dataclasses.replace(settings, precision=now)
+        if isinstance(model, Encoder):
+            return ClassifyTask(model, settings, self._observer)
+        return LanguageTask(model, settings, self._today, self._observer)
 
     def _look_at_folder(self, resume: bool) -> tuple[dict[str, Any] | None, str]:
         """The description of the run to resume, and the run's date."""
@@ -188,7 +199,7 @@ class Finetune:
 
     def _describe(self) -> dict[str, Any]:
         return {
-            "settings": dataclasses.asdict(self._settings),
+            "settings": dataclasses.asdict(self._settings) | {"precision": self._own_precision},
             "date": self._today.isoformat(),
             "steps": self._steps,
             "base": str(self._graph),

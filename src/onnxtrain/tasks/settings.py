@@ -51,7 +51,7 @@ class Settings:
     save_every: int = 100
     max_memory: int | None = None
     device: str = "cpu"
-    precision: Precision = "fp32"
+    precision: Precision | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:

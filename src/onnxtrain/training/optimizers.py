@@ -12,6 +12,7 @@ import numpy as np
 from onnxtrain.arrays import flat_zeros, in_chunks
 from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
+from onnxtrain.ops import adamw
 from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.module import Module, network_of
 
@@ -133,20 +134,17 @@ class AdamW(Optimizer):
         self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
 
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
-        mean, square = state
         first, second = self._betas
-        mean *= first
-        mean += (1 - first) * gradient
-        square *= second
-        square += (1 - second) * gradient * gradient
         correction = math.sqrt(1 - second**self._steps)
-        change = np.sqrt(square)
-        change += self._eps * correction
-        np.divide(mean, change, out=change)
-        change *= lr * correction / (1 - first**self._steps)
-        if self._weight_decay:
-            parameter *= 1 - lr * self._weight_decay
-        parameter -= change
+        adamw.update(
+            parameter,
+            gradient,
+            *state,
+            betas=self._betas,
+            step=lr * correction / (1 - first**self._steps),
+            epsilon=self._eps * correction,
+            kept=1 - lr * self._weight_decay,
+        )
 
 
 class SGD(Optimizer):

@@ -5,19 +5,27 @@ So weights, softmax, norms, the residual stream, masks and the loss never leave 
 The nodes that are given are not changed: as in `to_proto`, new ones join them by name.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from onnxtrain.graph.dims import dims_of
 from onnxtrain.graph.expression import new_name
 from onnxtrain.graph.storage import name_of
-from onnxtrain.graph.walk import MICROSOFT, free_values, made_by, nodes_for, operator_of, reads
+from onnxtrain.graph.walk import (
+    MICROSOFT,
+    free_values,
+    made_by,
+    needed_by_name,
+    nodes_for,
+    operator_of,
+    reads,
+)
 from onnxtrain.transforms.stages import is_product
 
 PRODUCTS = ("MatMul", "Gemm", f"{MICROSOFT}.FusedMatMul", "Conv", "ConvTranspose")
 _FLOAT = ir.DataType.FLOAT
-_VIEWS = {
+VIEWS = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Slice"),
     *("Spread", "Collect", "Dropout"),
 }
@@ -38,7 +46,7 @@ def worth_narrowing(
     for node in reversed(forward):
         if is_product(node):
             read.update(reads(node)[:2])
-        elif node.op_type in _VIEWS:
+        elif node.op_type in VIEWS:
             for group in (read, exact):
                 group.update([] if group.isdisjoint(node.outputs) else reads(node)[:1])
         elif node.op_type != "BatchNormalization" and any(s in node.op_type for s in _SENSITIVE):
@@ -56,28 +64,8 @@ def worth_narrowing(
     return [value for value in saved if value in chosen and value.dtype == _FLOAT]
 
 
-def narrow_like(value: ir.Value, half: ir.DataType) -> ir.Value:
+def _narrow_like(value: ir.Value, half: ir.DataType) -> ir.Value:
     return ir.val(new_name("half"), half, value.shape)
-
-
-def storing(nodes: Sequence[ir.Node], stored: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
-    """With each value narrowed as soon as it is made."""
-    by_name = {value.name: half for value, half in stored.items()}
-    result = []
-    for node in nodes:
-        narrowed = [(v, by_name[v.name]) for v in node.outputs if v.name in by_name]
-        result += [node, *(_cast(value, half) for value, half in narrowed)]
-    return result
-
-
-def restoring(nodes: Sequence[ir.Node], stored: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
-    """With each value widened as late as it can be."""
-    waiting = {value.name: (half, value) for value, half in stored.items()}
-    result = []
-    for node in nodes:
-        result += [_cast(*waiting.pop(v.name)) for v in reads(node) if v.name in waiting]
-        result.append(node)
-    return result
 
 
 def with_half_products(
@@ -91,10 +79,10 @@ def with_half_products(
         if operator_of(node) in able and all(value.dtype == _FLOAT for value in inputs):
             for value in inputs:
                 if value.name not in halves:
-                    halves[name_of(value)] = narrow_like(value, half)
+                    halves[name_of(value)] = _narrow_like(value, half)
                     result.append(_cast(value, halves[name_of(value)]))
             narrow = [halves[name_of(value)] for value in inputs]
-            halves[name_of(node.outputs[0])] = product = narrow_like(node.outputs[0], half)
+            halves[name_of(node.outputs[0])] = product = _narrow_like(node.outputs[0], half)
             result.append(
                 ir.Node(node.domain, node.op_type, narrow, node.attributes, outputs=[product])
             )
@@ -107,7 +95,7 @@ def with_half_products(
             elif (source.dtype, target.dtype) == (_FLOAT, half):
                 halves.setdefault(name_of(source), target)
         result.append(node)
-    return _needed(result, outputs)
+    return needed_by_name(result, outputs)
 
 
 def _follows_product(node: ir.Node, made: Collection[ir.Value]) -> bool:
@@ -118,19 +106,10 @@ def _follows_product(node: ir.Node, made: Collection[ir.Value]) -> bool:
         others = [value for value in inputs if value not in made]
         ranks = [dims_of(value) for value in others]
         return len(others) < 2 and all(dims is not None and len(dims) < 2 for dims in ranks)
-    return node.op_type in _VIEWS | _ACTIVATIONS and inputs[0] in made
+    return node.op_type in VIEWS | _ACTIVATIONS and inputs[0] in made
 
 
 def _cast(source: ir.Value, like: ir.Value) -> ir.Node:
     assert like.dtype is not None
     target = ir.val(name_of(like), like.dtype, like.shape)
     return ir.node("Cast", [source], {"to": int(like.dtype)}, outputs=[target])
-
-
-def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
-    wanted, kept = {value.name for value in outputs}, []
-    for node in reversed(nodes):
-        if any(value.name in wanted for value in node.outputs):
-            wanted.update(value.name for value in reads(node))
-            kept.append(node)
-    return kept[::-1]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxtrain.autodiff.registry import UnsupportedError
-from onnxtrain.autodiff.rules.quantized import dequantize
 from onnxtrain.graph.dims import dims_of, known
-from onnxtrain.graph.editing import detach
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.walk import downstream, free_values, nodes_for
+from onnxtrain.ops import quantized
+from onnxtrain.ops.cross_entropy import HeadMatrix
+from onnxtrain.ops.registry import view_of
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -24,21 +24,15 @@ class LinearHead:
     bias: ir.Value | None
     scale: float
 
-    def band(self, start: Tensor, end: Tensor) -> Tensor:
-        """The weights of the tokens from `start` to `end`, laid out as they are stored."""
-        if self.by_columns:
-            return Tensor(start.builder, self.matrix).slice(1, start, end).cast(_FLOAT)
-        return self.rows(start.reshape().op("Range", end.reshape(), 1))
-
-    def rows(self, tokens: Tensor) -> Tensor:
+    def weights(self, builder: Builder) -> HeadMatrix:
         if self.product.op_type == "MatMulNBits":
-            return dequantize(Node(tokens.builder, self.product), tokens)
-        picked = Tensor(tokens.builder, self.matrix).op("Gather", tokens, axis=int(self.by_columns))
-        return (picked.transpose(1, 0) if self.by_columns else picked).cast(_FLOAT)
+            node = Node(builder, self.product)
+            return HeadMatrix(quantized.Quantized.of(node, node.optional(4)), by_columns=False)
+        return HeadMatrix(Tensor(builder, self.matrix), self.by_columns)
 
 
 def linear_head(
-    hidden: ir.Value, logits: ir.Value, parameters: Collection[str], opset: int
+    hidden: ir.Value, logits: ir.Value, parameters: Collection[str]
 ) -> LinearHead | None:
     """None if the head does more than this, such as capping its logits.
 
@@ -49,7 +43,7 @@ def linear_head(
         return None
     changing = downstream(nodes, [hidden])
     product, *tail = (node for node in nodes if node.outputs[0] in changing)
-    found = _stored_matrix(product, opset) if product.inputs[0] is hidden else None
+    found = _stored_matrix(product) if product.inputs[0] is hidden else None
     if found is None:
         return None
     bias = product.inputs[5] if len(product.inputs) > 5 else None
@@ -81,19 +75,12 @@ def linear_head(
     return LinearHead(product, *found, bias, scale) if variables <= {found[0], bias} else None
 
 
-def _stored_matrix(product: ir.Node, opset: int) -> tuple[ir.Value, bool] | None:
+def _stored_matrix(product: ir.Node) -> tuple[ir.Value, bool] | None:
     matrix = product.inputs[1] if len(product.inputs) > 1 else None
     if matrix is None:
         return None
     if product.op_type == "MatMulNBits":
-        builder = Builder(opset)
-        try:
-            dequantize(Node(builder, product), builder.arange(1))
-        except UnsupportedError:
-            return None
-        finally:
-            detach(builder.nodes)
-        return matrix, False
+        return None if quantized.obstacle(view_of(product)) else (matrix, False)
     if product.op_type not in ("MatMul", "FusedMatMul") or product.attributes.get_int("transA"):
         return None
     by_columns = not product.attributes.get_int("transB")

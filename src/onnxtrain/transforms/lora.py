@@ -108,9 +108,9 @@ def attach_trainable(
     def operands(branch: _Branch, adapter: Adapter) -> tuple[ir.Value, ir.Value]:
         a, b = (branch.weight(name, parameters[name]) for name in (adapter.a, adapter.b))
         scale = branch.constant(np.array(adapter.scale, parameters[adapter.b].dtype))
-        return branch.add("Transpose", a), branch.add("Mul", branch.add("Transpose", b), scale)
+        return a, branch.add("Mul", b, scale)
 
-    _attach(graph, adapters, operands)
+    _attach(graph, adapters, operands, transposed=True)
 
 
 def attach_deployed(
@@ -122,7 +122,7 @@ def attach_deployed(
         a, b = (branch.weight(name, matrices[name]) for name in (adapter.a, adapter.b))
         return a, b
 
-    _attach(graph, adapters, operands)
+    _attach(graph, adapters, operands, transposed=False)
 
 
 class _Branch:
@@ -151,14 +151,18 @@ def _attach(
     graph: ir.Graph,
     adapters: Mapping[str, Adapter],
     operands: Callable[[_Branch, Adapter], tuple[ir.Value, ir.Value]],
+    *,
+    transposed: bool,
 ) -> None:
+    """`transposed` operands are in PEFT's layout. They turn last, where a matmul can absorb it."""
+    turn = -1 if transposed else 1
     for linear in linears_of(graph):
         branch = _Branch(graph, linear)
         downs, ups = [], []
         for part in linear.parts:
             if part.name in adapters:
                 down, up = operands(branch, adapters[part.name])
-                margins = [0, part.start, 0, linear.outputs - part.end]
+                margins = [*[0, part.start][::turn], *[0, linear.outputs - part.end][::turn]]
                 if any(margins):
                     up = branch.add("Pad", up, branch.constant(np.array(margins, np.int64)))
                 downs.append(down)
@@ -166,8 +170,12 @@ def _attach(
         if not downs:
             continue
         # The adapters of a packed projection share two products, the second block-diagonal.
-        down = branch.add("Concat", *downs, axis=1) if len(downs) > 1 else downs[0]
-        up = branch.add("Concat", *ups, axis=0) if len(ups) > 1 else ups[0]
+        down = (
+            branch.add("Concat", *downs, axis=int(not transposed)) if len(downs) > 1 else downs[0]
+        )
+        up = branch.add("Concat", *ups, axis=int(transposed)) if len(ups) > 1 else ups[0]
+        if transposed:
+            down, up = branch.add("Transpose", down), branch.add("Transpose", up)
         if linear.inside_attention:
             adapted = branch.add("Add", linear.node.inputs[1], branch.add("MatMul", down, up))
             linear.node.replace_input_with(1, adapted)

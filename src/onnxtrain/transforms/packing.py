@@ -17,9 +17,18 @@ from onnxtrain.graph.dims import Dims, dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import END, INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import annotate, infer
 from onnxtrain.graph.storage import Array
-from onnxtrain.graph.walk import INTERNAL, label_of, made_by, nodes_for, per_call, reads
+from onnxtrain.graph.walk import (
+    INTERNAL,
+    label_of,
+    made_by,
+    nodes_for,
+    operator_of,
+    per_call,
+    reads,
+)
+from onnxtrain.ops.norm import NORMS
 
-_SPREAD, _COLLECT = f"{INTERNAL}.Spread", f"{INTERNAL}.Collect"
+_SPREAD, COLLECT = f"{INTERNAL}.Spread", f"{INTERNAL}.Collect"
 _MAPS = ("packing/slots", "packing/owners", "packing/repeat_slots", "packing/repeat_tokens")
 ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Identity"),
@@ -28,7 +37,6 @@ ELEMENTWISE = {
 _ROUNDS_TOGETHER = "DynamicQuantizeMatMul"
 _FLOAT_PRODUCTS = ("MatMul", "FusedMatMul")
 PRODUCTS = (*_FLOAT_PRODUCTS, "MatMulNBits", "MatMulBnb4", _ROUNDS_TOGETHER)
-NORMS = ("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization")
 _ALONG_ONE_AXIS = {*NORMS, "Split", "Concat"}
 
 
@@ -144,6 +152,19 @@ def acts_on_features(node: ir.Node, changing: Container[ir.Value]) -> bool:
     return node.op_type not in ("Reshape", _ROUNDS_TOGETHER) and _keeps_to_token(node, changing, 3)
 
 
+def maps_of(graph: ir.Graph) -> list[ir.Value]:
+    """A packed graph's slots and owners."""
+    inputs = {value.name: value for value in graph.inputs}
+    return [inputs[name] for name in _MAPS[:2]]
+
+
+def as_flat(rows: Tensor, owners: Tensor) -> Tensor:
+    """The flat tokens that these rows were spread from, or else those collected from them."""
+    if (spread := rows.value.producer()) and operator_of(spread) == _SPREAD:
+        return Node(rows.builder, spread).input(0)
+    return _move(rows, [owners.value] * 2, to_rows=False)
+
+
 def _add_maps(graph: ir.Graph, batch: Dims, *, share: bool) -> list[ir.Value]:
     repeats, count = fresh_symbol(), fresh_symbol()
     shapes = [(*batch, 2), (1, count, 2), *([(repeats, 2), (repeats,)] if share else [])]
@@ -184,7 +205,7 @@ def _shape_as_rows(node: Node, slots: ir.Value) -> list[Tensor]:
 
 def _move(x: Tensor, maps: Sequence[ir.Value], *, to_rows: bool) -> Tensor:
     indices = [Tensor(x.builder, value) for value in maps]
-    moved = x.op(_SPREAD, *indices) if to_rows else x.op(_COLLECT, indices[1])
+    moved = x.op(_SPREAD, *indices) if to_rows else x.op(COLLECT, indices[1])
     leading = indices[0 if to_rows else 1].dims
     assert leading is not None and x.dims is not None
     moved.value.shape = ir.Shape([*leading[:2], *x.dims[2:]])
@@ -233,12 +254,12 @@ def _keeps_to_token(node: ir.Node, changing: Container[ir.Value], rank: int) -> 
     return node.op_type in PRODUCTS or (alike and node.op_type in ELEMENTWISE)
 
 
-@formula(_SPREAD, _COLLECT, keep_kernel=True)
+@formula(_SPREAD, COLLECT, keep_kernel=True)
 def _gather(node: Node) -> list[Tensor]:
     return [node.input(0).op("GatherND", node.input(1))]
 
 
-@gradient(_COLLECT)
+@gradient(COLLECT)
 def _collect_gradient(node: Node, dy: Tensor) -> Gradients:
     rows, owners = node.inputs
     return rows.zeros_like().op("ScatterND", owners, dy)

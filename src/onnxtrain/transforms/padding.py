@@ -13,7 +13,8 @@ import onnx_ir as ir
 from onnxtrain.graph.dims import known
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import label_of, reads
-from onnxtrain.transforms.packing import ELEMENTWISE, NORMS
+from onnxtrain.ops.norm import NORMS
+from onnxtrain.transforms.packing import ELEMENTWISE
 
 Trace = Mapping[str, Array]
 """The contents of values in one padded run, by name."""

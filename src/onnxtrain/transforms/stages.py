@@ -76,7 +76,7 @@ def product_weights(stage: StageGraph) -> int:
 def weights_read(node: ir.Node, changing: set[ir.Value]) -> int:
     if node.op_type == "MatMulNBits":
         return node.attributes["N"].as_int() * node.attributes["K"].as_int()
-    if node.op_type in ("GroupQueryAttention", "RotaryEmbedding"):
+    if node.op_type in ("GroupQueryAttention", "CausalAttention", "RotaryEmbedding"):
         return 0  # Every layer reads the same rotary tables.
     shapes = [dims_of(value) or () for value in reads(node) if value not in changing]
     sizes = [[d for d in dims if isinstance(d, int)] for dims in shapes if len(dims) > 1]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
-from onnxtrain.autodiff.rules.quantized import decode, dequantize
+from onnxtrain.autodiff.rules.quantized import decode, weights_of
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight, detach
 from onnxtrain.graph.evaluate import evaluate
@@ -87,7 +87,7 @@ def _evaluated(node: ir.Node, build: Callable[[Builder], Tensor]) -> Array:
 def _dequantize(node: Node) -> Tensor:
     source, builder = node.source, node.builder
     if source.op_type == "MatMulNBits":
-        return dequantize(node, builder.arange(node.attribute("N")))
+        return weights_of(node).band(0, node.attribute("N"))
     if source.op_type == "MatMulBnb4":
         return decode(node)
     inputs = [node.optional(index) for index in range(len(source.inputs))]

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.ops import activation
 
 
 @gradient("Relu")
@@ -32,29 +33,23 @@ def erf(node: Node, dy: Tensor) -> Gradients:
     return dy * (-(x * x)).op("Exp") * (2 / math.sqrt(math.pi))
 
 
-@gradient("Gelu", f"{MICROSOFT}.Gelu")
-def gelu(node: Node, dy: Tensor) -> Gradients:
-    x = node.input(0)
-    if node.attribute("approximate") == "tanh":
-        slope, cubic, square = math.sqrt(2 / math.pi), 0.044715, x * x
-        t = (x * (slope + slope * cubic * square)).op("Tanh")
-        inner = x * (slope + 3 * slope * cubic * square)
-        return dy * (0.5 * t + 0.5) * (1 + inner * (1 - t))
-    density = (-0.5 * x * x).op("Exp") * (1 / math.sqrt(2 * math.pi))
-    return dy * (0.5 * (x * math.sqrt(0.5)).op("Erf") + 0.5 + x * density)
+@gradient(*activation.CURVES)
+def gelu_or_swish(node: Node, dy: Tensor) -> Gradients:
+    return dy.op(activation.ACTIVATION_GRADIENT, node.input(0), **activation.attributes_for(node))
+
+
+@gradient(activation.ACTIVATION)
+def gated_activation(node: Node, dy: Tensor) -> Gradients:
+    inputs = [dy, *node.inputs]
+    return node.builder.emit(
+        activation.ACTIVATION_GRADIENT, inputs, len(node.inputs), **node.attributes
+    )
 
 
 @formula(f"{MICROSOFT}.FastGelu", f"{MICROSOFT}.BiasGelu")
 def biased_gelu(node: Node) -> list[Tensor]:
     approximate = "tanh" if node.source.op_type == "FastGelu" else "none"
     return [(node.input(0) + (node.optional(1) or 0)).op("Gelu", approximate=approximate)]
-
-
-@gradient(f"{MICROSOFT}.QuickGelu")
-def quick_gelu(node: Node, dy: Tensor) -> Gradients:
-    alpha: float = node.attribute("alpha", 1.702)
-    gate = (node.input(0) * alpha).op("Sigmoid")
-    return dy * (gate + node.output * alpha * (1 - gate))
 
 
 @gradient("Softmax")

@@ -9,8 +9,6 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxtrain.autodiff import attention_blocks as blocks
-from onnxtrain.autodiff.attention_blocks import Operands
 from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.driver import Reached
 from onnxtrain.autodiff.registry import (
@@ -24,6 +22,9 @@ from onnxtrain.graph.body import Body, control
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
 from onnxtrain.graph.walk import INTERNAL, MICROSOFT, made_by, operator_of
+from onnxtrain.ops import attention_blocks as blocks
+from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
+from onnxtrain.ops.attention_blocks import Operands
 
 _GROUPED, _MULTI_HEAD = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.MultiHeadAttention"
 _PROJECTING, _STANDARD = f"{MICROSOFT}.Attention", "Attention"
@@ -56,6 +57,13 @@ def attend_gradient(node: Reached, dy: Tensor) -> Gradients:
         if broadcast and name in shares:
             shares[name] = sum_to(shares[name], broadcast)
     return list(map(shares.get, _INPUTS))
+
+
+@gradient(ATTENTION, settings=[5, 6])
+def causal_attention(node: Node, dy: Tensor) -> Gradients:
+    inputs = [*map(node.optional, range(7)), dy]
+    count = 3 if node.optional(1) else 1
+    return node.builder.emit(ATTENTION_GRADIENT, inputs, count, **node.attributes)
 
 
 @formula(_GROUPED, keep_kernel=True, settings=[7, 8, 12, 13])

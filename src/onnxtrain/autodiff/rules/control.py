@@ -18,8 +18,8 @@ from onnxtrain.autodiff.driver import (
     varying_inside,
 )
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
-from onnxtrain.autodiff.sequences import empty_sequence, total, zeros
-from onnxtrain.graph.body import Body
+from onnxtrain.autodiff.sequences import total, zeros
+from onnxtrain.graph.body import Body, empty_sequence
 from onnxtrain.graph.control import Stack, State, Steps, steps_of
 from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.expression import END, Tensor

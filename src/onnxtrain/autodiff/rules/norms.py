@@ -1,24 +1,20 @@
 """Layer and RMS normalisation."""
 
+from onnxtrain.autodiff.driver import Reached
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import Node, Size, Tensor
 from onnxtrain.graph.walk import MICROSOFT
+from onnxtrain.ops import norm
 
 
-@gradient("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", broadcasts=True)
-def normalisation(node: Node, dy: Tensor) -> Gradients:
-    x, scale = node.input(0), node.input(1)
-    axes = _trailing_axes(x, node.attribute("axis", -1))
-    centred = node.source.op_type == "LayerNormalization"
-    if centred:
-        x = x - x.mean(*axes)
-    inverse = ((x * x).mean(*axes) + node.attribute("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
-    unit = x * inverse
-    scaled = (dy * scale).cast(x.dtype)
-    dx = scaled - unit * (scaled * unit).mean(*axes)
-    if centred:
-        dx = dx - scaled.mean(*axes)
-    return dx * inverse, dy * unit.cast(dy.dtype), dy
+@gradient(*norm.NORMS, broadcasts=True)
+def normalisation(node: Reached, dy: Tensor) -> Gradients:
+    x, scale, attributes = node.input(0), node.input(1), norm.attributes_for(node)
+    if norm.stands_for(node):
+        is_trained = any(weight.value in node.wanted for weight in node.inputs[1:])
+        count = 3 if is_trained else 1
+        return node.builder.emit(norm.NORM_GRADIENT, [dy, x, scale], count, **attributes)
+    return norm.gradients(dy, x, scale, _trailing_axes(x, node.attribute("axis", -1)), **attributes)
 
 
 @formula(f"{MICROSOFT}.SkipLayerNormalization", f"{MICROSOFT}.SkipSimplifiedLayerNormalization")

@@ -1,18 +1,15 @@
-"""Block-quantized weights: `W = (q - zero) * scale`, dequantized only where they are used."""
-
-import math
+"""Matmuls and lookups whose weights are quantized in blocks."""
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.autodiff.rules.indexing import scatter_add
-from onnxtrain.graph.expression import Node, Tensor, concat, matmul
+from onnxtrain.graph.expression import Node, Tensor, matmul
 from onnxtrain.graph.walk import MICROSOFT
-
-GATHER = f"{MICROSOFT}.GatherBlockQuantized"
-BAND_WEIGHTS = 1 << 22
-"""A large matrix is dequantized in bands of rows, each of about this many weights."""
+from onnxtrain.ops.linear import LINEAR, quantized_matmul
+from onnxtrain.ops.quantized import GATHER, MATMUL_NBITS, Quantized, obstacle
 
 _FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
 _NF4 = np.array(
@@ -25,49 +22,26 @@ _CODES = (np.hstack([_FP4, -_FP4]), _NF4)
 """What the sixteen codes of `MatMulBnb4` stand for, by `quant_type`."""
 
 
-@formula(f"{MICROSOFT}.MatMulNBits", keep_kernel=True, settings=[2, 3])
+@formula(MATMUL_NBITS, keep_kernel=True, settings=[2, 3])
 def matmul_nbits(node: Node) -> list[Tensor]:
-    rows, columns = node.attribute("N"), node.attribute("K")
-    band = math.ceil(rows / math.ceil(rows * columns / BAND_WEIGHTS))
-    x = node.input(0)
-    parts = [
-        matmul(
-            x, dequantize(node, node.builder.arange(min(start + band, rows), start)), flip_b=True
-        )
-        for start in range(0, rows, band)
-    ]
-    return [concat(parts, -1) + (node.optional(5) or 0)]
+    y = quantized_matmul(node.input(0), weights_of(node), transposed=True)
+    return [y + (node.optional(5) or 0)]
 
 
-def dequantize(node: Node, picked: Tensor) -> Tensor:
-    """Some rows of a `MatMulNBits` weight, as `[len(picked), K]`."""
-    rows, columns = node.attribute("N"), node.attribute("K")
-    bits, block = node.attribute("bits", 4), node.attribute("block_size")
-    zeros, groups = node.optional(3), node.optional(4)
-    packed_zeros = zeros.reshape(rows, -1) if zeros and zeros.dtype == ir.DataType.UINT8 else None
-    if node.attribute("weight_prepacked") or bits not in (2, 4, 8):
-        raise UnsupportedError("has a gradient rule only for plainly packed 2, 4 and 8 bits")
-    if groups and packed_zeros:
-        raise UnsupportedError("has g_idx with packed zero points, which the runtime ignores")
-    blocks = math.ceil(columns / block)
-    packed = node.input(1).reshape(rows, blocks * block * bits // 8)
-    scales = node.input(2).reshape(rows, blocks)
+@gradient(MATMUL_NBITS, settings=[2, 3])
+def matmul_nbits_gradient(node: Node, dy: Tensor) -> Gradients:
+    w, bias = weights_of(node), node.optional(5)
+    if w.groups:
+        dx = quantized_matmul(dy, w, transposed=False)
+    else:
+        dx = dy.op(LINEAR, w.codes, w.scales, w.zeros, **w.attributes)
+    return dx, None, None, None, None, bias and sum_to(dy, bias)
 
-    def gather(scales: Tensor) -> Tensor:
-        layout = {"bits": bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
-        weights = packed.op(GATHER, picked, scales, packed_zeros, **layout)
-        return weights.slice(1, 0, columns) if columns % block else weights
 
-    if groups is None and (zeros is None or packed_zeros):
-        return gather(scales)
-    # The kernel that unpacks knows neither float zero points nor reordered groups.
-    group_of = groups.slice(0, 0, columns) if groups else node.builder.arange(columns) // block
-
-    def spread(per_block: Tensor) -> Tensor:
-        return per_block.reshape(rows, blocks).op("Gather", picked).op("Gather", group_of, axis=1)
-
-    levels = gather(node.builder.full(scales.shape, 1, scales.dtype))
-    return (levels + (2 ** (bits - 1) - spread(zeros) if zeros else 0)) * spread(scales)
+def weights_of(matmul_nbits: Node) -> Quantized:
+    if because := obstacle(matmul_nbits):
+        raise UnsupportedError(because)
+    return Quantized.of(matmul_nbits, matmul_nbits.optional(4))
 
 
 @formula(f"{MICROSOFT}.MatMulBnb4", keep_kernel=True, settings=[2])

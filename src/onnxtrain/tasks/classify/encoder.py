@@ -15,6 +15,7 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.ops.quantized import is_quantized
 from onnxtrain.runtime.footprint import Extent
 from onnxtrain.tasks.model_folder import ModelFolder, fingerprint
 from onnxtrain.transforms.packing import map_real_tokens
@@ -34,6 +35,7 @@ class Encoder:
         self.folder = folder
         model = storage.load(folder.graph)
         self._unused = [model]
+        self.is_quantized = is_quantized(model.graph)
         self._files = [folder.graph, *model.meta["weight_files"]]
         inputs = {name_of(v): v for v in model.graph.inputs if not v.is_initializer()}
         self._inputs = {name: (v.dtype or ir.DataType.INT64).numpy() for name, v in inputs.items()}

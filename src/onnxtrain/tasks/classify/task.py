@@ -46,7 +46,7 @@ class ClassifyTask:
         self, encoder: Encoder, settings: Settings, observer: Observer, *, pack: bool = True
     ) -> None:
         self._encoder, self._observer = encoder, observer
-        self.compute = Compute.named(settings.device, settings.precision)
+        self.compute = Compute.named(settings.device, settings.precision or "fp32")
         model = encoder.model()
         expose_weights(model)
         packed = any(weight.packed for weight in layer_weights(model.graph))

@@ -15,6 +15,7 @@ from onnxtrain.graph.dims import dims_of
 from onnxtrain.graph.inference import annotate
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import free_values, made_by, per_call, reads
+from onnxtrain.ops.norm import NORMS
 from onnxtrain.runtime.program import Keep, Program
 from onnxtrain.tasks.classify.encoder import MASK, Encoder
 from onnxtrain.tasks.classify.head import LOGITS
@@ -130,7 +131,7 @@ def _tokenwise(graph: ir.Graph, state: Collection[str], traces: Sequence[Trace])
         results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         if not moving or not all(map(by_token, [node.outputs[0], *moving, *results])):
             continue
-        is_layer = node.op_type in (*packing.PRODUCTS, *packing.NORMS)
+        is_layer = node.op_type in (*packing.PRODUCTS, *NORMS)
         worthwhile = is_layer or any(value.name in flat for value in moving)
         if worthwhile and packing.acts_on_features(node, changing):
             flat.update(map(name_of, results))

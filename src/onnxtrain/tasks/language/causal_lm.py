@@ -18,6 +18,7 @@ from onnxtrain.runtime.slices import Slice, Sums
 from onnxtrain.tasks.language import heads, training_graph
 from onnxtrain.tasks.language.decoder import Decoder
 from onnxtrain.tasks.language.slices import Slicer
+from onnxtrain.transforms.kernel_fusion import fuse_for_kernels
 from onnxtrain.transforms.lora import LoRA
 from onnxtrain.transforms.packing import map_tokens
 from onnxtrain.transforms.tuning import Tuning
@@ -46,6 +47,8 @@ class CausalLM:
         self.gradients: dict[str, Array] = {}
         model = self.tuning.training_model(self.parameters)
         self._graph = graph = training_graph.build(model, set(self.parameters), pack=pack)
+        if compute.fuses:
+            fuse_for_kernels(graph.model)
         self.vocabulary, self.padded_because = graph.vocabulary, graph.padded_because
         self._hidden = name_of(graph.hidden)
         self._caches = [name_of(value) for value in graph.inputs if value.name in decoder.caches]

@@ -14,6 +14,7 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.ops.quantized import is_quantized
 from onnxtrain.tasks.language import branches
 from onnxtrain.tasks.language.branches import USE_CACHE
 from onnxtrain.tasks.model_folder import GENAI_CONFIG, ModelFolder, fingerprint
@@ -37,6 +38,7 @@ class Decoder:
         """The output that follows each cache input."""
         self._check_interface([name_of(value) for value in graph.outputs])
         branches.lift(graph)
+        self.is_quantized = is_quantized(graph)
         self.takes_one_row = (self.inputs[IDS].shape or (None,))[0] == 1
         """Whether the export fixed the batch size."""
         self._genai = folder.config(GENAI_CONFIG)

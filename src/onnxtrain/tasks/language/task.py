@@ -44,7 +44,7 @@ class LanguageTask:
     ) -> None:
         self._decoder = decoder
         self.settings = settings = with_defaults(settings, decoder)
-        self.compute = Compute.named(settings.device, settings.precision)
+        self.compute = Compute.named(settings.device, settings.precision or "fp32")
         self._model = CausalLM(
             decoder,
             settings.trainable,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import CPU
@@ -26,9 +25,9 @@ def head_for(
     compute: Compute,
 ) -> Head:
     """The cheapest kind that fits. It reads the two dictionaries afresh for each call."""
-    linear = linear_head(graph.hidden, graph.logits, parameters, opset_of(graph.model))
+    linear = linear_head(graph.hidden, graph.logits, parameters)
     if linear and linear.matrix.name not in parameters:
-        return BandedHead(graph, linear, compute.devices[-1])
+        return BandedHead(graph, linear, compute)
     if linear and compute.devices[-1] == CPU:
         return VariableHead(graph, linear, wrt, parameters, gradients)
     return SlicedHead(graph, wrt, parameters, gradients, compute)

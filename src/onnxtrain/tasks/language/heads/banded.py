@@ -1,17 +1,18 @@
 """The loss of a frozen linear head."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.autodiff.rules import quantized
+from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.dims import fresh_symbol
-from onnxtrain.graph.expression import INT64, Builder, Tensor, matmul
+from onnxtrain.graph.expression import INT64, Builder, Tensor
 from onnxtrain.graph.storage import Array
-from onnxtrain.runtime.devices import Device, on_host
-from onnxtrain.tasks.language.heads import common
-from onnxtrain.tasks.language.heads.common import Targets, fed, loaded, softmax, summed_loss
+from onnxtrain.ops.cross_entropy import bands, cross_entropy
+from onnxtrain.runtime.compute import Compute
+from onnxtrain.tasks.language.heads.common import Targets, fed, loaded
 from onnxtrain.tasks.language.training_graph import TrainingGraph
 from onnxtrain.transforms.linear_head import LinearHead
 
@@ -19,86 +20,75 @@ from onnxtrain.transforms.linear_head import LinearHead
 class BandedHead:
     """A frozen linear head, a band of the vocabulary at a time, for all the tokens at once.
 
-    A token's loss is `logsumexp(logits) - target . hidden`, where the target is its label's
-    weights, smoothed towards the mean of all. The gradient is the softmax's average of the weights,
-    less the target. That average builds up band by band, so each is dequantized once.
+    Label smoothing moves the label's weights towards the mean of all, which is linear in both the
+    loss and the gradient.
     """
 
-    def __init__(self, graph: TrainingGraph, head: LinearHead, device: Device) -> None:
+    def __init__(self, graph: TrainingGraph, head: LinearHead, compute: Compute) -> None:
         self._graph, self._head = graph, head
-        load = functools.partial(loaded, graph, device)
+        self._load = load = functools.partial(loaded, graph, compute.devices[-1])
         self.reached: set[ir.Value] = set()
-        width = min(common.BAND, max(1, quantized.BAND_WEIGHTS // graph.width))
-        edges = [*range(0, graph.vocabulary, width), graph.vocabulary]
-        self._bands = [
-            {"start": np.array([start]), "end": np.array([min(start + width, edges[-1])])}
-            for start in edges[:-1]
-        ]
-        self._band_width = min(width, graph.vocabulary)
-        self._rows, self._sums = load(self._pick), load(self._add_up)
-        self._score = load(lambda builder: self._extend(builder)[:1], stays=True)
-        self._train = load(self._extend, stays=True)
+        self._bands = bands(graph.vocabulary, graph.width)
+        self._score = load(functools.partial(self._losses, gradient=False))
+        self._train = load(functools.partial(self._losses, gradient=True), int8=compute.int8)
 
     def loss(
         self, hidden: Array, targets: Targets, share: float | None, most: int
     ) -> tuple[float, Array | None]:
         tokens, labels, smoothing = targets
-        distinct, place = np.unique(tokens, return_inverse=True)
-        hidden = hidden[distinct] * np.float32(self._head.scale)
-        lowest = np.finfo(np.float32).min / 2
-        state = [np.full((len(hidden), 1), lowest, np.float32), np.zeros_like(hidden)]
-        for band in self._bands:
-            feeds = dict(zip(("log_sum", "average"), state, strict=False), hidden=hidden, **band)
-            state = (self._score if share is None else self._train)(feeds)
-        state = list(map(on_host, state))
-        target, offset = self._rows({"tokens": labels})
+        if labels.max() >= self._graph.vocabulary:
+            raise OnnxTrainError(
+                f"A label is {labels.max()}, and there are {self._graph.vocabulary} classes. "
+                "Check the labels."
+            )
+        pairs, place = np.unique([tokens, labels], axis=1, return_inverse=True)
+        scaled = hidden[pairs[0]] * np.float32(self._head.scale)
+        feeds = {"hidden": scaled, "labels": pairs[1].astype(np.int64)}
+        losses, *gradients = (self._score if share is None else self._train)(feeds)
         if smoothing:
-            pairs = zip((target, offset), self._means, strict=True)
-            target, offset = (own + np.float32(smoothing) * (mean - own) for own, mean in pairs)
-        total = summed_loss(state[0][place, 0], hidden[place], target, offset)
+            owns = zip(self._rows(feeds), self._means, strict=True)
+            moved, offset = (np.float32(smoothing) * (own - mean) for own, mean in owns)
+            losses = losses + np.einsum("ij,ij->i", scaled, moved, dtype=np.float64) + offset
+            gradients = [gradient + moved for gradient in gradients]
+        total = float(losses[place].sum(dtype=np.float64))
         if share is None:
             return total, None
-        return total, (state[1][place] - target) * np.float32(share * self._head.scale)
+        return total, gradients[0][place] * np.float32(share * self._head.scale)
 
     def bytes(self, tokens: int, most: int) -> float:
-        band, width = self._band_width, self._graph.width
+        band, width = self._bands[0][1], self._graph.width
         return 4 * (2 * band * width + 2 * tokens * band + 8 * tokens * width)
 
     @functools.cached_property
+    def _rows(self) -> Callable[[dict[str, Array]], list[Array]]:
+        return self._load(self._pick)
+
+    @functools.cached_property
     def _means(self) -> list[Array]:
-        sums = zip(*map(self._sums, self._bands), strict=True)
+        add_up = self._load(self._add_up)
+        edges = ({"start": np.array([start]), "end": np.array([end])} for start, end in self._bands)
+        sums = zip(*map(add_up, edges), strict=True)
         return [np.asarray(np.sum(each, 0) / self._graph.vocabulary, np.float32) for each in sums]
 
-    def _extend(self, builder: Builder) -> list[Tensor]:
-        """Take one more band into the log of the sum, and into the average."""
-        tokens, width = fresh_symbol(), self._graph.width
-        hidden, average = (fed(builder, name, tokens, width) for name in ("hidden", "average"))
-        before = fed(builder, "log_sum", tokens, 1)
-        weights, bias = self._band(builder)
-        by_columns = self._head.by_columns
-        logits = hidden.op("Gemm", weights, bias, transB=int(not by_columns))
-        shares, own = softmax(logits)
-        larger = before.op("Max", own)
-        old, new = (before - larger).op("Exp"), (own - larger).op("Exp")
-        mixed = matmul(shares, weights, flip_b=by_columns)
-        whole = old + new
-        return [larger + whole.op("Log"), average * (old / whole) + mixed * (new / whole)]
+    def _losses(self, builder: Builder, *, gradient: bool) -> list[Tensor]:
+        tokens = fresh_symbol()
+        hidden = fed(builder, "hidden", tokens, self._graph.width)
+        labels = fed(builder, "labels", tokens, dtype=INT64)
+        weights = self._head.weights(builder)
+        return cross_entropy(hidden, weights, self._bias(builder), labels, gradient=gradient)
 
     def _pick(self, builder: Builder) -> list[Tensor]:
-        tokens = fed(builder, "tokens", fresh_symbol(), dtype=INT64)
-        bias = self._bias(builder)
-        zeros = builder.full(tokens.shape, 0, ir.DataType.FLOAT)
-        return [self._head.rows(tokens), bias.op("Gather", tokens) if bias else zeros]
+        labels, bias = fed(builder, "labels", fresh_symbol(), dtype=INT64), self._bias(builder)
+        zeros = builder.full(labels.shape, 0, ir.DataType.FLOAT)
+        rows = self._head.weights(builder).rows(labels)
+        return [rows, bias.op("Gather", labels) if bias else zeros]
 
     def _add_up(self, builder: Builder) -> list[Tensor]:
-        weights, bias = self._band(builder)
-        zero = builder.full(builder.sizes(1), 0, ir.DataType.FLOAT)
-        return [weights.sum(int(self._head.by_columns), keepdims=False), (bias or zero).total()]
-
-    def _band(self, builder: Builder) -> tuple[Tensor, Tensor | None]:
         start, end = (fed(builder, name, 1, dtype=INT64) for name in ("start", "end"))
-        bias = self._bias(builder)
-        return self._head.band(start, end), bias and bias.slice(0, start, end)
+        weights, bias = self._head.weights(builder).band(start, end), self._bias(builder)
+        zero = builder.full(builder.sizes(1), 0, ir.DataType.FLOAT)
+        offsets = bias.slice(0, start, end) if bias else zero
+        return [weights.sum(int(self._head.by_columns), keepdims=False), offsets.total()]
 
     def _bias(self, builder: Builder) -> Tensor | None:
         bias = self._head.bias

@@ -11,9 +11,10 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.dims import fresh_symbol
 from onnxtrain.graph.expression import INT64, Builder, Tensor, matmul
 from onnxtrain.graph.storage import Array, name_of, tensor_of
+from onnxtrain.ops import cross_entropy
 from onnxtrain.runtime.devices import CPU
 from onnxtrain.tasks.language.heads import common
-from onnxtrain.tasks.language.heads.common import Targets, fed, loaded, softmax, summed_loss
+from onnxtrain.tasks.language.heads.common import Targets, fed, loaded
 from onnxtrain.tasks.language.training_graph import TrainingGraph
 from onnxtrain.transforms.linear_head import LinearHead
 
@@ -65,7 +66,9 @@ class VariableHead:
                 (1 - smoothing) * each[labels[part]] + mean
                 for each, mean in zip((rows, bias), means, strict=True)
             )
-            total += summed_loss(log_sums[:, 0], scaled, target, offset)
+            wanted = np.einsum("ij,ij->i", scaled, target, dtype=np.float64) + offset
+            # The two terms are rounded apart, so a sure answer may come out just below zero.
+            total += float(np.maximum(log_sums[:, 0] - wanted, 0).sum())
             if share is not None:
                 slopes.append((others.pop() - target) * np.float32(share * head.scale))
                 self._add_gradients(others.pop(), scaled, labels[part], smoothing, share)
@@ -73,7 +76,7 @@ class VariableHead:
 
     def bytes(self, tokens: int, most: int) -> float:
         piece, width = min(tokens, self._piece(most)), self._graph.width
-        band = min(common.BAND, self._graph.vocabulary)
+        band = min(cross_entropy.BAND, self._graph.vocabulary)
         return 4 * (
             2 * piece * self._graph.vocabulary + band * (width + 3 * piece) + 6 * piece * width
         )
@@ -94,8 +97,8 @@ class VariableHead:
         shares[np.arange(len(labels)), labels] -= 1 - smoothing
         feeds = {"shares": shares, "hidden": scaled * np.float32(share)}
         feeds["spread"] = np.array(smoothing / size, np.float32)
-        for start in range(0, size, common.BAND) if self.reached else ():
-            band = slice(start, start + common.BAND)
+        for start in range(0, size, cross_entropy.BAND) if self.reached else ():
+            band = slice(start, start + cross_entropy.BAND)
             edges = {"start": np.array([band.start]), "end": np.array([band.stop])}
             of_matrix, of_bias = self._band(feeds | edges)
             if head.matrix in self.reached:
@@ -111,7 +114,8 @@ class VariableHead:
         size, width, by_columns = self._graph.vocabulary, self._graph.width, self._head.by_columns
         hidden, bias = fed(builder, "hidden", fresh_symbol(), width), fed(builder, "bias", size)
         matrix = fed(builder, "matrix", *((width, size) if by_columns else (size, width)))
-        shares, log_sums = softmax(hidden.op("Gemm", matrix, bias, transB=int(not by_columns)))
+        logits = hidden.op("Gemm", matrix, bias, transB=int(not by_columns))
+        shares, log_sums = cross_entropy.softmax(logits)
         return [log_sums, shares, matmul(shares, matrix, flip_b=by_columns)]
 
     def _band_gradients(self, builder: Builder) -> list[Tensor]:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.autodiff.sequences import empty_sequence
-from onnxtrain.graph.body import Body, control
+from onnxtrain.graph.body import Body, control, empty_sequence
 from onnxtrain.graph.dims import Dims
 from onnxtrain.graph.expression import Size, Tensor, matmul
 

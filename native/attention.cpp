@@ -1,0 +1,356 @@
+// Causal attention over unpadded tokens. A task is one query head of one row.
+//
+// It takes a few queries at a time against all the keys that they see, so only those scores exist.
+// The backward pass computes them again.
+#include "operators.h"
+#include "tiles.h"
+
+namespace {
+
+enum Input : uint8_t { kQ, kK, kV, kSlots, kOwners, kCosines, kSines, kDy };
+
+constexpr Size kQueries = 32;
+
+// One of q, k and v, or of their gradients, for each token and head.
+template <class T>
+struct Heads {
+  T* data = nullptr;
+  Size stride = 0, width = 0;
+  T* at(Size token, Size head) const { return data + token * stride + head * width; }
+};
+
+// A row computes the tokens that it owns, which are its last. It shares those before them.
+struct Row {
+  const int64_t* slots;
+  Size first_token, first_query, length;
+  Size before;  // The sum of the earlier rows' lengths.
+  Size token(Size position) const { return slots[2 * position + 1]; }
+};
+
+struct Problem {
+  Heads<const float> q, k, v;
+  Size heads = 0, key_heads = 0, width = 0, padded = 0, window = 0;
+  float scale = 1;
+  const float *cosines = nullptr, *sines = nullptr;
+  Size pairs = 0;
+  bool interleaved = false;
+  Row* rows = nullptr;
+  Size row_count = 0, longest = 0, places = 0;
+
+  Size key_head(Size head) const { return head / (heads / key_heads); }
+  void rotate(const float* from, Size position, float direction, float* to) const;
+};
+
+// A direction of -1 undoes the rotation, which is also its gradient.
+void Problem::rotate(const float* __restrict from, Size position, float direction,
+                     float* __restrict to) const {
+  const Size count = pairs;
+  for (Size i = 2 * count; i < width; ++i) to[i] = from[i];
+  if (count == 0) return;
+  const float *cosine = cosines + position * count, *sine = sines + position * count;
+  const auto turn = [&](Size i, Size a, Size b) {
+    to[a] = from[a] * cosine[i] - from[b] * (direction * sine[i]);
+    to[b] = from[b] * cosine[i] + from[a] * (direction * sine[i]);
+  };
+  if (interleaved) {
+    for (Size i = 0; i < count; ++i) turn(i, 2 * i, 2 * i + 1);
+  } else {
+    for (Size i = 0; i < count; ++i) turn(i, i, i + count);
+  }
+}
+
+Error read_heads(const Call& call, Problem& p) {
+  const Tensor q = call.input(kQ), k = call.input(kK), v = call.input(kV);
+  p.heads = call.integer("num_heads");
+  p.key_heads = call.integer("kv_num_heads");
+  REQUIRE(p.key_heads > 0 && p.heads > 0 && p.heads <= kLongestAxis && p.heads % p.key_heads == 0,
+          "num_heads must be a multiple of kv_num_heads");
+  const Size in_q = k.given ? p.heads : p.heads + 2 * p.key_heads;
+  REQUIRE(q.is<float>() && q.rank == 3 && q.shape[0] == 1 && q.width() > 0 &&
+              q.width() <= kLongestAxis && q.width() % in_q == 0,
+          "q must be float32, of shape [1, tokens, heads * width]");
+  p.width = q.width() / in_q;
+  p.padded = round_up(p.width, kLanes);
+  p.q = p.k = p.v = {q.as<float>(), q.width(), p.width};
+  if (k.given || v.given) {
+    REQUIRE(k.is_like(q.with_width(p.key_heads * p.width)) && v.is_like(k),
+            "k and v must be like q, with kv_num_heads heads");
+    p.k = {k.as<float>(), k.width(), p.width};
+    p.v = {v.as<float>(), v.width(), p.width};
+  } else if (q.size()) {
+    p.k.data = p.q.at(0, p.heads);
+    p.v.data = p.k.at(0, p.key_heads);
+  }
+  p.scale = call.real("scale", 1);
+  p.window = max<Size>(call.integer("window"), 0);
+  return nullptr;
+}
+
+// `p.rows` has room for a row for each token.
+Error read_rows(const Call& call, Problem& p) {
+  const Tensor slots = call.input(kSlots), owners = call.input(kOwners);
+  const Size tokens = call.input(kQ).rows();
+  REQUIRE(slots.is<int64_t>() && slots.rank == 3 && slots.width() == 2,
+          "the slots must be int64, of shape [rows, length, 2]");
+  REQUIRE(owners.holds<int64_t>(2 * tokens), "the owners must be int64, with a pair for each token");
+  const int64_t* owner = owners.as<int64_t>();
+  for (Size t = 0; t < tokens;) {
+    const Size index = owner[2 * t], first = owner[2 * t + 1];
+    REQUIRE(index >= 0 && index < slots.shape[0] && first >= 0 && first < slots.shape[1] &&
+                (t == 0 || index > owner[2 * t - 2]),
+            "the owners must be places in the rows, in order");
+    Row& row = p.rows[p.row_count++];
+    row = {slots.as<int64_t>() + 2 * index * slots.shape[1], t, first, first, p.places};
+    for (; t < tokens && owner[2 * t] == index; ++t, ++row.length)
+      REQUIRE(owner[2 * t + 1] == row.length && row.length < slots.shape[1] &&
+                  row.token(row.length) == t,
+              "a row's own tokens must follow each other, as the slots have them");
+    for (Size position = 0; position < first; ++position)
+      REQUIRE(row.token(position) >= 0 && row.token(position) < tokens, "a slot names no token");
+    p.longest = max(p.longest, row.length);
+    p.places += row.length;
+  }
+  return nullptr;
+}
+
+Error read_rotation(const Call& call, Problem& p) {
+  const Tensor cosines = call.input(kCosines), sines = call.input(kSines);
+  if (!cosines.given && !sines.given) return nullptr;
+  REQUIRE(cosines.is<float>() && cosines.rank == 2 && sines.is_like(cosines) &&
+              2 * cosines.width() <= p.width,
+          "the rotary tables must be float32 matrices, at most half as wide as a head");
+  REQUIRE(cosines.rows() >= p.longest, "a row is longer than the rotary tables");
+  p.cosines = cosines.as<float>();
+  p.sines = sines.as<float>();
+  p.pairs = cosines.width();
+  p.interleaved = call.integer("interleaved");
+  return nullptr;
+}
+
+Error read(const Call& call, Row* rows, Problem& p) {
+  REQUIRE(rows, kNoMemory);
+  p.rows = rows;
+  TRY(read_heads(call, p));
+  TRY(read_rows(call, p));
+  return read_rotation(call, p);
+}
+
+// One task's operands, in a thread's own memory. A head's vectors are padded with zeros.
+class Task {
+ public:
+  static Size floats(const Problem& p) {
+    return 4 * span(p) * p.padded + 2 * kQueries * span(p) + 3 * kQueries * p.padded;
+  }
+
+  Task(const Problem& p, Size index, float* memory)
+      : p_(p), row_(p.rows[index / p.heads]), head_(index % p.heads), span_(span(p)) {
+    const auto take = [&](Size count) { return (memory += count) - count; };
+    keys_ = take(span_ * p.padded);
+    values_ = take(span_ * p.padded);
+    keys_by_lane_ = take(span_ * p.padded);
+    values_by_lane_ = take(span_ * p.padded);
+    scores_ = take(kQueries * span_);
+    dscores_ = take(kQueries * span_);
+    queries_ = take(kQueries * p.padded);
+    dys_ = take(kQueries * p.padded);
+    results_ = take(kQueries * p.padded);
+    const Size whole = round_up(row_.length, kLanes), shared = p.key_head(head_);
+    memset(keys_, 0, sizeof(float) * whole * p.padded);
+    memset(values_, 0, sizeof(float) * whole * p.padded);
+    memset(queries_, 0, sizeof(float) * 2 * kQueries * p.padded);
+    for (Size i = 0; i < row_.length; ++i) {
+      p.rotate(p.k.at(row_.token(i), shared), i, 1, keys_ + i * p.padded);
+      memcpy(values_ + i * p.padded, p.v.at(row_.token(i), shared), sizeof(float) * p.width);
+    }
+    transpose(keys_, keys_by_lane_);
+  }
+
+  void forward(Heads<float> y) {
+    for (Size first = row_.first_query; first < row_.length; first += kQueries) {
+      find_probabilities(first);
+      mix(scores_, values_);
+      for (Size i = 0; i < count_; ++i)
+        memcpy(y.at(row_.token(first + i), head_), results_ + i * p_.padded,
+               sizeof(float) * p_.width);
+    }
+  }
+
+  // `dk` and `dv` are this task's own, with a vector for each place in the row.
+  void backward(Heads<const float> dy, Heads<float> dq, float* dk, float* dv) {
+    transpose(values_, values_by_lane_);
+    for (Size first = row_.first_query; first < row_.length; first += kQueries) {
+      find_probabilities(first);
+      for (Size i = 0; i < count_; ++i)
+        memcpy(dys_ + i * p_.padded, dy.at(row_.token(first + i), head_), sizeof(float) * p_.width);
+      compare(dys_, values_by_lane_, dscores_);
+      for (Size i = 0; i < count_; ++i) through_softmax(scores_ + i * span_, dscores_ + i * span_);
+      credit(scores_, dys_, dv);
+      credit(dscores_, queries_, dk);
+      mix(dscores_, keys_);
+      scale_by(results_, count_ * p_.padded, p_.scale);
+      for (Size i = 0; i < count_; ++i)
+        p_.rotate(results_ + i * p_.padded, first + i, -1, dq.at(row_.token(first + i), head_));
+    }
+  }
+
+ private:
+  // An odd number of cache lines, so that a column of scores spreads over the cache's sets.
+  static Size span(const Problem& p) { return round_up(p.longest, 32) + 16; }
+
+  void transpose(const float* from, float* to) const {
+    for (Size i = 0; i < row_.length; i += kLanes)
+      for (Size d = 0; d < p_.padded; d += 4)
+        load_transposed(from + i * p_.padded + d, 4 * p_.padded,
+                        reinterpret_cast<Floats*>(to + i * p_.padded + d * kLanes));
+  }
+
+  // Each query's dot product with each key in sight.
+  void compare(const float* left, const float* by_lane, float* to) const {
+    multiply_floats({left, p_.padded, 1}, count_,
+                    {by_lane + start_ * p_.padded, kLanes * p_.padded, kLanes},
+                    ceil_div(seen_, kLanes), p_.width, {to, span_, false});
+  }
+
+  // Each query's weighted sum of the vectors in sight.
+  void mix(const float* weights, const float* vectors) const {
+    multiply_floats({weights, span_, 1}, count_, {vectors + start_ * p_.padded, kLanes, p_.padded},
+                    p_.padded / kLanes, seen_, {results_, p_.padded, false});
+  }
+
+  // Adds to each place in sight its weighted sum of the queries' vectors.
+  void credit(const float* weights, const float* vectors, float* to) const {
+    multiply_floats({weights, 1, span_}, round_up(seen_, kLanes), {vectors, kLanes, p_.padded},
+                    p_.padded / kLanes, count_, {to + start_ * p_.padded, p_.padded, true});
+  }
+
+  Size first_seen(Size query) const { return p_.window ? max<Size>(0, query + 1 - p_.window) : 0; }
+
+  void find_probabilities(Size first) {
+    count_ = min(kQueries, row_.length - first);
+    start_ = first_seen(first) / kLanes * kLanes;
+    seen_ = first + count_ - start_;
+    for (Size i = 0; i < count_; ++i)
+      p_.rotate(p_.q.at(row_.token(first + i), head_), first + i, 1, queries_ + i * p_.padded);
+    scale_by(queries_, count_ * p_.padded, p_.scale);
+    compare(queries_, keys_by_lane_, scores_);
+    const Size whole = round_up(seen_, kLanes);
+    for (Size i = 0; i < count_; ++i) {
+      float* scores = scores_ + i * span_;
+      for (Size j = 0; j < first_seen(first + i) - start_; ++j) scores[j] = -kInfinity;
+      for (Size j = first + i + 1 - start_; j < whole; ++j) scores[j] = -kInfinity;
+      scale_by(scores, whole, 1 / exponentiate(scores, whole, largest_of(scores, whole)));
+    }
+  }
+
+  void through_softmax(const float* probabilities, float* gradients) const {
+    Floats sum{};
+    for (Size j = 0; j < seen_; j += kLanes)
+      sum = multiply_add(load(probabilities + j), load(gradients + j), sum);
+    const float expected = sum_of(sum);
+    for (Size j = 0; j < seen_; j += kLanes)
+      store(gradients + j, load(probabilities + j) * (load(gradients + j) - expected));
+  }
+
+  const Problem& p_;
+  const Row& row_;
+  const Size head_, span_;
+  Size count_ = 0, start_ = 0, seen_ = 0;  // The queries at hand, and the keys that they see.
+  float *keys_, *values_, *keys_by_lane_, *values_by_lane_;
+  float *scores_, *dscores_, *queries_, *dys_, *results_;
+};
+
+// Runs `work(task, index)` for each query head of each row.
+template <class Work>
+Error for_each_task(const Call& call, const Problem& p, const Work& work) {
+  const Size tasks = p.row_count * p.heads, each = Task::floats(p);
+  const Scratch<float> memory(call, min(tasks, call.threads()) * each);
+  REQUIRE(memory.data, kNoMemory);
+  call.parallel(tasks, [&](Size index, Size thread) {
+    Task task(p, index, memory.data + thread * each);
+    work(task, index);
+  });
+  return nullptr;
+}
+
+// Each task's gradients of keys and of values. Heads and rows that share a key add theirs in order.
+class Partials {
+ public:
+  Partials(const Call& call, const Problem& p)
+      : p_(p), memory_(call, 2 * p.heads * (p.places + p.row_count * kLanes) * p.padded) {}
+
+  bool exist() const { return memory_.data; }
+  Size floats(Size row) const { return (p_.rows[row].length + kLanes) * p_.padded; }
+  float* of(Size row, Size head, bool of_keys) const {
+    const Size before = (p_.rows[row].before + row * kLanes) * p_.padded;
+    return memory_.data + 2 * p_.heads * before + (2 * head + of_keys) * floats(row);
+  }
+
+  void add_up(Size shared, bool of_keys, Size tokens, Heads<float> to) const {
+    const Size group = p_.heads / p_.key_heads;
+    for (Size t = 0; t < tokens; ++t) memset(to.at(t, shared), 0, sizeof(float) * p_.width);
+    for (Size row = 0; row < p_.row_count; ++row) {
+      float* sum = of(row, shared * group, of_keys);
+      for (Size head = 1; head < group; ++head)
+        add(of(row, shared * group + head, of_keys), floats(row), sum);
+      float* spare = sum + p_.rows[row].length * p_.padded;
+      for (Size i = 0; i < p_.rows[row].length; ++i) {
+        const float* own = sum + i * p_.padded;
+        if (of_keys) p_.rotate(own, i, -1, spare);
+        add(of_keys ? spare : own, p_.width, to.at(p_.rows[row].token(i), shared));
+      }
+    }
+  }
+
+ private:
+  static void add(const float* __restrict from, Size count, float* __restrict to) {
+    for (Size i = 0; i < count; ++i) to[i] += from[i];
+  }
+
+  const Problem& p_;
+  Scratch<float> memory_;
+};
+
+}  // namespace
+
+Error attention(const Call& call) {
+  const Tensor q = call.input(kQ);
+  const Scratch<Row> rows(call, q.rows());
+  Problem p;
+  TRY(read(call, rows.data, p));
+  Heads<float> y = {nullptr, p.heads * p.width, p.width};
+  TRY(call.output(0, q.with_width(y.stride), y.data));
+  return for_each_task(call, p, [&](Task& task, Size /*index*/) { task.forward(y); });
+}
+
+Error attention_gradient(const Call& call) {
+  const Tensor q = call.input(kQ), k = call.input(kK), upstream = call.input(kDy);
+  const Scratch<Row> rows(call, q.rows());
+  Problem p;
+  TRY(read(call, rows.data, p));
+  REQUIRE(upstream.is_like(q.with_width(p.heads * p.width)), "dy must be like the output");
+  const Heads<const float> dy = {upstream.as<float>(), upstream.width(), p.width};
+  Heads<float> dq = {nullptr, q.width(), p.width};
+  Heads<float> dk = {nullptr, p.k.stride, p.width}, dv = dk;
+  TRY(call.output(0, q, dq.data));
+  if (k.given) {
+    TRY(call.output(1, k, dk.data));
+    TRY(call.output(2, k, dv.data));
+  }
+  if (q.size() == 0) return nullptr;
+  if (!k.given) {
+    dk.data = dq.at(0, p.heads);
+    dv.data = dk.at(0, p.key_heads);
+  }
+  const Partials partials(call, p);
+  REQUIRE(partials.exist(), kNoMemory);
+  TRY(for_each_task(call, p, [&](Task& task, Size index) {
+    const Size row = index / p.heads, head = index % p.heads;
+    memset(partials.of(row, head, false), 0, sizeof(float) * 2 * partials.floats(row));
+    task.backward(dy, dq, partials.of(row, head, true), partials.of(row, head, false));
+  }));
+  call.parallel(2 * p.key_heads, [&](Size task, Size /*thread*/) {
+    const bool of_keys = task % 2;
+    partials.add_up(task / 2, of_keys, q.rows(), of_keys ? dk : dv);
+  });
+  return nullptr;
+}

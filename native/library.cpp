@@ -1,0 +1,101 @@
+// What the runtime calls when it loads the library.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "operators.h"
+
+namespace {
+
+struct Operator : ort::CustomOp {
+  constexpr Operator(const char* name, Error (*run)(const Call&), size_t inputs, size_t outputs,
+                     ort::Type result = ort::kFloat)
+      : CustomOp{}, name(name), run(run), inputs(inputs), outputs(outputs), result(result) {}
+
+  const char* name;
+  Error (*run)(const Call&);
+  size_t inputs, outputs;
+  ort::Type result;  // Of the first output. The others are floats.
+};
+
+Operator operators[] = {
+    {"Linear", linear, 8, 1},
+    {"LinearCrossEntropy", linear_cross_entropy, 6, 2},
+    {"CausalAttention", attention, 7, 1},
+    {"CausalAttentionGradient", attention_gradient, 8, 3},
+    {"Activation", activation, 2, 1},
+    {"ActivationGradient", activation_gradient, 3, 2},
+    {"Norm", norm, 3, 1},
+    {"NormGradient", norm_gradient, 3, 3},
+    {"NarrowToInt8", narrow_to_int8, 1, 2, ort::kInt8},
+    {"NarrowToInt16", narrow_to_int16, 1, 2, ort::kInt16},
+    {"Widen", widen, 2, 1},
+};
+
+struct Kernel {
+  const Operator* op;
+  ort::KernelInfo* info;
+};
+
+const Operator& own(const ort::CustomOp* op) { return *static_cast<const Operator*>(op); }
+
+ort::Status* create(const ort::CustomOp* op, const ort::Function* /*api*/,
+                    const ort::KernelInfo* info, void** made) {
+  auto* kernel = static_cast<Kernel*>(calloc(1, sizeof(Kernel)));
+  if (!kernel) return ort::CreateStatus(ort::kInvalidArgument, kNoMemory);
+  kernel->op = &own(op);
+  *made = kernel;
+  return ort::CopyKernelInfo(info, &kernel->info);
+}
+
+ort::Status* compute(void* made, ort::Context* context) {
+  const Kernel& kernel = *static_cast<Kernel*>(made);
+  const Error error = kernel.op->run(Call(kernel.info, context));
+  if (!error) return nullptr;
+  char message[256];
+  snprintf(message, sizeof message, "%s: %s.", kernel.op->name, error);
+  return ort::CreateStatus(ort::kInvalidArgument, message);
+}
+
+void destroy(void* made) {
+  ort::ReleaseKernelInfo(static_cast<Kernel*>(made)->info);
+  free(made);
+}
+
+// The runtime is told to allow any inputs, and each operator checks its own.
+void describe(ort::CustomOp& op) {
+  using Op = const ort::CustomOp*;
+  op.version = ort::kVersion;
+  op.GetName = [](Op op) { return own(op).name; };
+  op.GetExecutionProviderType = [](Op) { return "CPUExecutionProvider"; };
+  op.GetInputType = [](Op, size_t) { return ort::kAnyType; };
+  op.GetInputTypeCount = [](Op op) { return own(op).inputs; };
+  op.GetOutputType = [](Op op, size_t index) { return index ? ort::kFloat : own(op).result; };
+  op.GetOutputTypeCount = [](Op op) { return own(op).outputs; };
+  op.GetInputCharacteristic = op.GetOutputCharacteristic = [](Op, size_t) {
+    return ort::kOptional;
+  };
+  op.GetInputMemoryType = [](Op, size_t) { return 0; };
+  op.CreateKernelV2 = create;
+  op.KernelComputeV2 = compute;
+  op.KernelDestroy = destroy;
+}
+
+// All sessions share it, for as long as the process lives.
+ort::Domain* domain = nullptr;
+
+}  // namespace
+
+// The caller holds Python's lock, so two calls never overlap.
+EXPORTED ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
+  if (!domain) {
+    ort::api = base->GetApi(ort::kVersion);
+    if (auto* failure = ort::CreateCpuMemoryInfo(ort::kArenaAllocator, 0, &host_memory))
+      return failure;
+    if (auto* failure = ort::CreateCustomOpDomain("onnxtrain", &domain)) return failure;
+    for (Operator& op : operators) {
+      describe(op);
+      if (auto* failure = ort::CustomOpDomain_Add(domain, &op)) return failure;
+    }
+  }
+  return ort::AddCustomOpDomain(options, domain);
+}

@@ -1,0 +1,18 @@
+// The kernels. `src/onnxtrain/ops` says what each one computes.
+#pragma once
+
+#include "call.h"
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+Error linear(const Call& call);
+Error linear_cross_entropy(const Call& call);
+Error attention(const Call& call);
+Error attention_gradient(const Call& call);
+Error activation(const Call& call);
+Error activation_gradient(const Call& call);
+Error norm(const Call& call);
+Error norm_gradient(const Call& call);
+Error narrow_to_int8(const Call& call);
+Error narrow_to_int16(const Call& call);
+Error widen(const Call& call);

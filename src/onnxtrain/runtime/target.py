@@ -1,0 +1,48 @@
+"""What a session is built for, and the last rewrites on the way to it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxtrain.graph.serialise import to_proto
+from onnxtrain.ops.library import kernels
+from onnxtrain.ops.selection import with_kernels
+from onnxtrain.runtime.devices import CPU, Device
+from onnxtrain.runtime.kernels import products_on
+from onnxtrain.runtime.lowering import FUSED_PRODUCT, lowered, unfused
+from onnxtrain.runtime.session import Session
+from onnxtrain.transforms.half import with_half_products
+
+
+@dataclass(frozen=True)
+class Target:
+    opsets: Mapping[str, int]
+    device: Device
+    half: ir.DataType | None = None
+    int8: bool = False
+
+    @property
+    def opset(self) -> int:
+        return self.opsets[""]
+
+    @property
+    def is_native(self) -> bool:
+        return self.device == CPU and kernels() is not None
+
+    def lower(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+        # The stock MatMulNBits is fast only on a private, prepacked copy of its weight. Our kernel
+        # and its formula read the mapped file instead.
+        nodes = lowered(nodes, self.opset, ["MatMulNBits"], native=self.is_native)
+        fused = FUSED_PRODUCT in products_on(self.device, ir.DataType.FLOAT)
+        return nodes if fused else unfused(nodes, self.opset)
+
+    def load(
+        self, nodes: list[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
+    ) -> tuple[Session, list[ir.Node]]:
+        """A session for lowered nodes, and the nodes as it runs them."""
+        if self.half and (able := products_on(self.device, self.half)):
+            nodes = with_half_products(nodes, outputs, self.half, able)
+        if self.is_native:
+            nodes = with_kernels(nodes, outputs, int8=self.int8)
+        return Session(to_proto(nodes, inputs, outputs, self.opsets), self.device), nodes
