@@ -2,13 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+NATIVE := $(wildcard native/*) hatch_build.py
 export TOOLS ?= .tools
 
 .PHONY: setup tools test test-all test-core lint demo bench
 
 setup: $(READY)
 
-$(READY): pyproject.toml
+# Installing also compiles the kernels.
+$(READY): pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

@@ -9,7 +9,7 @@ namespace {
 
 enum Input : uint8_t { kQ, kK, kV, kSlots, kOwners, kCosines, kSines, kDy };
 
-constexpr Size kQueries = 32;
+constexpr Size kQueries = 24;
 
 // One of q, k and v, or of their gradients, for each token and head.
 template <class T>
@@ -219,7 +219,7 @@ class Task {
 
   // Adds to each place in sight its weighted sum of the queries' vectors.
   void credit(const float* weights, const float* vectors, float* to) const {
-    multiply_floats({weights, 1, span_}, round_up(seen_, kLanes), {vectors, kLanes, p_.padded},
+    multiply_floats({weights, 1, span_}, seen_, {vectors, kLanes, p_.padded},
                     p_.padded / kLanes, count_, {to + start_ * p_.padded, p_.padded, true});
   }
 

@@ -6,14 +6,9 @@ namespace {
 
 // A task unpacks a panel of `b`'s columns, a block of the depth at a time, into the second-level
 // cache. Strips of `a`'s rows then pass over it.
-#ifndef PANEL
-#define PANEL 96
-#define STRIP 16
-#define ID 1536
-#define FD 512
-#endif
-constexpr Size kPanel = PANEL, kNarrowPanel = 48, kStrip = STRIP;
-constexpr Size kInt8Depth = ID, kFloatDepth = FD;
+constexpr Size kPanel = 96, kNarrowPanel = 48, kInt8Depth = 1536, kFloatDepth = 512;
+constexpr Size kStrip = kFloatRows == 6 ? 24 : 16;
+static_assert(kStrip % kLanes == 0 && kStrip % kFloatRows == 0 && kLanes % kInt8Rows == 0);
 
 struct Span {
   Size start, count;

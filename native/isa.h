@@ -17,7 +17,7 @@
 #if defined(ISA_AVX512VNNI)
 constexpr int kLanes = 16, kFloatRows = 8, kFloatVectors = 3, kInt8Vectors = 3;
 #elif defined(ISA_AVX2)
-constexpr int kLanes = 8, kFloatRows = 4, kFloatVectors = 3, kInt8Vectors = 2;
+constexpr int kLanes = 8, kFloatRows = 6, kFloatVectors = 2, kInt8Vectors = 2;
 #elif defined(ISA_DOTPROD)
 constexpr int kLanes = 4, kFloatRows = 4, kFloatVectors = 4, kInt8Vectors = 3;
 #else

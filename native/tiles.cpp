@@ -5,8 +5,10 @@
 namespace {
 
 template <int Rows, int Vectors>
-INLINE void write(const Floats (&tile)[Rows][Vectors], float* to, const Result& c) {
+INLINE void write(const Floats (&tile)[Rows][Vectors], Size row, Size rows, const Result& c) {
+  float* to = c.data + row * c.stride;
   UNROLLED for (Size r = 0; r < Rows; ++r) {
+    if (row + r == rows) break;
     UNROLLED for (Size v = 0; v < Vectors; ++v) {
       float* at = to + r * c.stride + v * kLanes;
       store(at, c.adds ? load(at) + tile[r][v] : tile[r][v]);
@@ -35,7 +37,7 @@ void float_columns(Lines a, Size rows, Lines b, Size vectors, Size depth, Result
           }
         }
       }
-      write(tile, c.data + row * c.stride, c);
+      write(tile, row, rows, c);
     }
     if ((vectors -= Vectors) == 0) return;
     b.data += Vectors * b.across;
@@ -43,6 +45,9 @@ void float_columns(Lines a, Size rows, Lines b, Size vectors, Size depth, Result
   }
   if constexpr (Vectors > 1) float_columns<Vectors - 1>(a, rows, b, vectors, depth, c);
 }
+
+// Nor does the compiler move a load across this. Hoisted loads would crowd the registers.
+INLINE void keep_in_memory(void* data) { asm volatile("" : : "r"(data) : "memory"); }
 
 // One lane of a vector in memory, in every lane.
 template <class Vector>
@@ -52,20 +57,21 @@ INLINE Vector spread(const Vector& from, Size lane) {
   return (Vector)splat(bits);
 }
 
+// The float sums stay in memory, which leaves the registers to the integer ones.
 template <int Vectors>
 INLINE void add_group(const ActivationGroup& a, Size lane, const WeightGroup* b, Size b_step,
                       Floats (&tile)[kInt8Rows][Vectors]) {
   Words sums[kInt8Rows][Vectors];
-  UNROLLED for (int r = 0; r < kInt8Rows; ++r) {
-    UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = spread(a.start, lane + r);
-  }
   UNROLLED for (int word = 0; word < kGroupWords; ++word) {
+    Words right[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = b[v * b_step].codes[word];
     UNROLLED for (int r = 0; r < kInt8Rows; ++r) {
       const Words left = spread(a.codes[word], lane + r);
       UNROLLED for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = dot(sums[r][v], b[v * b_step].codes[word], left);
+        sums[r][v] = dot(word ? sums[r][v] : spread(a.start, lane + r), right[v], left);
       }
     }
+    keep_in_memory(tile);
   }
   UNROLLED for (int r = 0; r < kInt8Rows; ++r) {
     UNROLLED for (int v = 0; v < Vectors; ++v) {
@@ -84,7 +90,7 @@ void int8_columns(const ActivationGroup* a, Size a_step, Size rows, const Weight
       Floats tile[kInt8Rows][Vectors] = {};
       for (Size group = 0; group < groups; ++group)
         add_group(left[group], row % kLanes, b + group, groups, tile);
-      write(tile, c.data + row * c.stride, c);
+      write(tile, row, rows, c);
     }
     b += Vectors * groups;
     c.data += Size{Vectors} * kLanes;

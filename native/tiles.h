@@ -1,4 +1,4 @@
-// The inner loops of a matmul. Each writes whole tiles, so its result needs room for them.
+// The inner loops of a matmul. Each writes whole vectors, so its result needs room for them.
 #pragma once
 
 #include "rounding.h"

@@ -21,6 +21,11 @@ class Kernels:
     path: Path
     functions: ctypes.CDLL
 
+    @property
+    def wins_in_floats(self) -> bool:
+        """Whether large float matmuls are known to be as fast here as the runtime's own."""
+        return self.name == "avx2" and bool(self.functions.onnxtrain_ends_at_avx2())
+
 
 def kernels() -> Kernels | None:
     found = _chosen()

@@ -17,6 +17,7 @@ from onnxtrain.graph.walk import MICROSOFT, bodies, needed_by_name, operator_of,
 from onnxtrain.machine import cores
 from onnxtrain.ops import activation, norm, quantized
 from onnxtrain.ops.cross_entropy import CROSS_ENTROPY
+from onnxtrain.ops.library import kernels
 from onnxtrain.ops.linear import INPUTS, LINEAR
 from onnxtrain.ops.registry import has_kernel, is_plain, view_of
 
@@ -45,12 +46,17 @@ class _Linear:
         return x[self.flips("transA")] if len(x) == 2 else None, depth, columns
 
     @property
+    def is_thin(self) -> bool:
+        if "scales" in self.inputs:
+            return False
+        return any(isinstance(side, int) and side < _NARROWEST_INT8 for side in self.sides)
+
+    @property
     def is_worth_rounding(self) -> bool:
         if "scales" in self.inputs:
             return True
         # Two sides of a layer's matmul are its weight's. The third is the tokens.
-        fixed = sorted(side for side in self.sides if isinstance(side, int))
-        return len(fixed) >= 2 and fixed[0] >= _NARROWEST_INT8
+        return sum(isinstance(side, int) for side in self.sides) >= 2 and not self.is_thin
 
     @property
     def is_low_rank(self) -> bool:
@@ -60,15 +66,30 @@ class _Linear:
         return isinstance(rank, int) and rank <= _HIGHEST_RANK and "alpha" not in self.attributes
 
 
-def is_selected(node: ir.Node) -> bool:
+def is_selected(node: ir.Node, int8: bool) -> bool:
     """Whether `with_kernels` gives the node a kernel, so that it must not be lowered first."""
-    return has_kernel(node) or _as_linear(view_of(node)) is not None
+    if operator_of(node) == CROSS_ENTROPY:
+        return has_kernel(node) and _takes_large(int8)
+    if operator_of(node) == LINEAR or not has_kernel(node):
+        return _selected_linear(view_of(node), int8) is not None
+    return True
+
+
+def _takes_large(int8: bool) -> bool:
+    return int8 or bool((found := kernels()) and found.wins_in_floats)
+
+
+def _selected_linear(node: Node, int8: bool) -> _Linear | None:
+    linear = _as_linear(node)
+    if linear is None or linear.is_thin:
+        return linear
+    return linear if _takes_large(int8 and linear.is_worth_rounding) else None
 
 
 def unrounded(nodes: Sequence[ir.Node]) -> list[str]:
     """A notice of the quantized matmuls that have no int8 kernel, if there are any."""
     inner = [each for node in nodes for body in bodies(node) for each in body.all_nodes()]
-    left = [node for node in nodes if not is_selected(node)] + inner
+    left = [node for node in nodes if not is_selected(node, int8=True)] + inner
     count = sum(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in left)
     notice = (
         f"{count} quantized matmuls compute in fp32. There is no int8 kernel for MatMulBnb4, for "
@@ -90,7 +111,7 @@ def with_kernels(
     chosen = []
     for node in nodes:
         view, result = view_of(node), node.outputs[0]
-        linear = _as_linear(view)
+        linear = _selected_linear(view, int8)
         if operator_of(node) == "Add":
             a, b = reads(node)
             linear = _sum(only_here(a), only_here(b), a, b, int8)

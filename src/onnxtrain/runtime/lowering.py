@@ -11,18 +11,20 @@ from onnxtrain.graph.editing import Rewrite, rewrite, stand_ins
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import DETACH, INTERNAL, MICROSOFT, bodies, operator_of
 from onnxtrain.ops.registry import OPERATORS
-from onnxtrain.ops.selection import is_selected
 
 FUSED_PRODUCT = f"{MICROSOFT}.FusedMatMul"
 
 
 def lowered(
-    nodes: Iterable[ir.Node], opset: int, also: Collection[str] = (), *, native: bool = False
+    nodes: Iterable[ir.Node],
+    opset: int,
+    also: Collection[str] = (),
+    stays: Callable[[ir.Node], bool] = lambda node: False,
 ) -> list[ir.Node]:
     """Nodes that make the same names without our own operators, or those named in `also`.
 
-    With `native`, the nodes that will get a kernel stay. Attention whose stock kernel holds all
-    its scores runs in blocks when those are many. The given nodes are left as they are.
+    A node `stays` if it will get a native kernel. Attention whose stock kernel holds all its scores
+    runs in blocks when those are many. The given nodes are left as they are.
     """
 
     def formula_of(node: ir.Node) -> Rewrite | None:
@@ -33,13 +35,8 @@ def lowered(
         rule = rule_for(node) if node.domain == INTERNAL or node.op_type in also else None
         return rule.formula if rule else bounded_forward(node)
 
-    return [
-        new
-        for node in nodes
-        for new in (
-            [node] if native and is_selected(node) else _replaced([node], opset, formula_of)
-        )
-    ]
+    parts = ([node] if stays(node) else _replaced([node], opset, formula_of) for node in nodes)
+    return [new for part in parts for new in part]
 
 
 def unfused(nodes: Iterable[ir.Node], opset: int) -> list[ir.Node]:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.ops.library import kernels
-from onnxtrain.ops.selection import with_kernels
+from onnxtrain.ops.selection import is_selected, with_kernels
 from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.kernels import products_on
 from onnxtrain.runtime.lowering import FUSED_PRODUCT, lowered, unfused
@@ -33,7 +33,7 @@ class Target:
     def lower(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
         # The stock MatMulNBits is fast only on a private, prepacked copy of its weight. Our kernel
         # and its formula read the mapped file instead.
-        nodes = lowered(nodes, self.opset, ["MatMulNBits"], native=self.is_native)
+        nodes = lowered(nodes, self.opset, ["MatMulNBits"], self._gets_kernel)
         fused = FUSED_PRODUCT in products_on(self.device, ir.DataType.FLOAT)
         return nodes if fused else unfused(nodes, self.opset)
 
@@ -46,3 +46,6 @@ class Target:
         if self.is_native:
             nodes = with_kernels(nodes, outputs, int8=self.int8)
         return Session(to_proto(nodes, inputs, outputs, self.opsets), self.device), nodes
+
+    def _gets_kernel(self, node: ir.Node) -> bool:
+        return self.is_native and is_selected(node, self.int8)
