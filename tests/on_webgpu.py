@@ -1,4 +1,7 @@
-"""Run by `test_devices`, in a process that has a software GPU. It shows results, never speed."""
+"""What needs a GPU. It shows results, never speed.
+
+`test_devices` runs it on a software driver. On a real GPU, run `pytest tests/on_webgpu.py`.
+"""
 
 import warnings
 
@@ -7,7 +10,6 @@ import graphs
 import numpy as np
 import pytest
 import torch
-import trainers
 from language import make_rows, open_model, randomise, read_log, worst_error
 from test_split import decoder_inputs
 
@@ -16,7 +18,6 @@ from onnxtrain import LoRA, Module
 from onnxtrain.runtime import devices, weights
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.program import Keep
-from onnxtrain.torch import ORTModule
 from onnxtrain.transforms import stages
 
 
@@ -93,6 +94,11 @@ def test_the_command_follows_the_cpu_and_resumes_on_it(finetune, tmp_path):
 
 
 def test_gpt2_trains_on_real_fp16_kernels():
+    # Imported here, so that the other tests run whichever PyTorch the GPU's machine has.
+    import trainers
+
+    from onnxtrain.torch import ORTModule
+
     def losses(device, dtype):
         model, batch = trainers.model_of("gpt2 causal"), torch.arange(24).reshape(3, 8) * 7 % 50
         module = ORTModule(model, device=device) if device else model
