@@ -69,3 +69,4 @@ $(VENV)/.bench: $(READY)
 bench: $(VENV)/.bench
 	@test -n "$(E2E)" || { echo "Usage: make bench E2E=FOLDER (see docs/performance.md)"; exit 2; }
 	$(BIN)/python -m benchmarks "$(E2E)" $(OPTIONS)
+	$(BIN)/python -m benchmarks.kernels

@@ -17,7 +17,7 @@ FOLDER = "onnxtrain/ops/lib"
 FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"]
 # The compiler must not fuse a multiplication and an addition, which would change the rounding.
 FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-DNDEBUG"]
-_AVX2 = "baseline+avx2+fma"
+_PORTABLE, _AVX2 = {"portable": "baseline"}, "baseline+avx2+fma"
 PROCESSORS = {
     "x86_64": {
         "portable": "baseline",
@@ -28,7 +28,6 @@ PROCESSORS = {
 }
 """For each architecture, what the compiler may assume in each instruction set's library."""
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
-_GLIBC, _MACOS = (2, 28), (11, 0)
 _SUFFIXES = {"linux": ".so", "darwin": ".dylib", "win32": ".dll"}
 
 
@@ -40,24 +39,29 @@ def architecture():
 def system():
     """Zig's name for this system, and the wheel's tag. The library needs only the C runtime."""
     if platform.libc_ver()[0] == "glibc":
-        return "linux-gnu.{}.{}".format(*_GLIBC), "manylinux_{}_{}_{}".format(
-            *_GLIBC, architecture()
-        )
+        return "linux-gnu.2.28", f"manylinux_2_28_{architecture()}"
     if sys.platform == "darwin":
-        return "macos.{}.{}".format(*_MACOS), "macosx_{}_{}_{}".format(*_MACOS, platform.machine())
+        return "macos.11.0", f"macosx_11_0_{platform.machine()}"
     return "native", sysconfig.get_platform().replace("-", "_").replace(".", "_")
+
+
+def compile_library(sources, instruction_set, library, machine=None):
+    machine = machine or architecture()
+    processor = PROCESSORS.get(machine, _PORTABLE)[instruction_set]
+    # As `cc`, the compiler links no C++ library.
+    command = [sys.executable, "-m", "ziglang", "cc", "-shared", "-s", "-o", library, *FLAGS]
+    command += ["-target", f"{machine}-{system()[0]}", f"-mcpu={processor}"]
+    command += [f"-DISA_{instruction_set.upper()}", f"-I{ROOT / 'native'}", *sources]
+    subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
 
 
 def build(folder, machine=None):
     """Compile the libraries into the folder, for this architecture or another."""
-    machine = machine or architecture()
-    for name, processor in PROCESSORS.get(machine, {"portable": "baseline"}).items():
-        library = folder / (name + _SUFFIXES.get(sys.platform, ".so"))
-        # As `cc`, the compiler links no C++ library.
-        command = [sys.executable, "-m", "ziglang", "cc", "-shared", "-s", "-o", library, *FLAGS]
-        command += ["-target", f"{machine}-{system()[0]}", f"-mcpu={processor}"]
-        command += [f"-DISA_{name.upper()}", *sorted((ROOT / "native").glob("*.cpp"))]
-        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+    sources = sorted((ROOT / "native").glob("*.cpp"))
+    for name in PROCESSORS.get(machine or architecture(), _PORTABLE):
+        compile_library(
+            sources, name, folder / (name + _SUFFIXES.get(sys.platform, ".so")), machine
+        )
 
 
 def build_or_explain(folder):

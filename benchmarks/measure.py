@@ -18,7 +18,8 @@ def once(row, contender, workspace, steps, scored):
         folder = workspace.folder / f"run-{name}"
         shutil.rmtree(folder, ignore_errors=True)
         output, outcome["peak"] = run([*command, "--output", folder, "--json"], workspace.log(name))
-        outcome["state"] = max(records(output)[-1]["state_by_rank"])
+        summary = records(output)[-1]
+        outcome |= {"state": max(summary["state_by_rank"]), "precision": summary["precision"]}
         lines = records((folder / "metrics.jsonl").read_text())
         if scored:
             outcome["stock_losses"] = {

@@ -42,6 +42,7 @@ class Row:
 
 
 _FINETUNE = "-m onnxtrain finetune"
+_NO_KERNELS = "env ONNXTRAIN_KERNELS=off {python}"
 _ONE_THREAD = "env OMP_NUM_THREADS=1 {python}"
 
 
@@ -90,6 +91,7 @@ _CHATS = "--data {train} --batch-size 8"
 _EVERY_WEIGHT = f"{{smol_fp32}} {_text(4, 128)} --train all --lr 1e-5"
 _SHORT_ROWS = f"{{smol}} {_text(16, 128)}"
 _GPT2, _BERT = "trainer distilgpt2 {text}", "trainer distilbert {banking}"
+_TUNED = "--tuned --bf16"
 _SMOOTH = "--label-smoothing 0.1"
 
 ROWS = (
@@ -98,13 +100,14 @@ ROWS = (
         title="SmolLM2-135M int4, LoRA 16, chats in batches of 8",
         contenders=(
             _ours(f"{{smol}} {_CHATS}", scored=True),
+            _ours(f"{{smol}} {_CHATS} --precision fp32", "fp32", "onnxtrain fp32"),
             _peft("peft", "PEFT fp32", f"{{smol_float}} {_CHATS}", scored=True),
-            _peft("peft-tuned", "PEFT tuned", f"{{smol_float}} {_CHATS} --tuned"),
+            _peft("peft-tuned", "PEFT tuned", f"{{smol_float}} {_CHATS} {_TUNED}"),
             _peft("peft-nf4", "PEFT, bitsandbytes NF4", f"{{smol_float}} {_CHATS} --nf4"),
             _peft(
                 "peft-compile",
                 "PEFT tuned, torch.compile",
-                f"{{smol_float}} {_CHATS} --tuned --compile {{compiled}}",
+                f"{{smol_float}} {_CHATS} {_TUNED} --compile {{compiled}}",
             ),
         ),
         baseline="peft",
@@ -130,11 +133,13 @@ ROWS = (
         title="SmolLM2-135M int4, LoRA 16, 2 x 256 tokens of plain text",
         contenders=(
             _ours(f"{{smol}} {_text(2, 256)}"),
+            _ours(f"{{smol}} {_text(2, 256)} --precision fp32", "fp32", "onnxtrain fp32"),
             _peft("peft", "PEFT fp32", f"{{smol_float}} {_text(2, 256)}"),
+            _peft("peft-tuned", "PEFT tuned", f"{{smol_float}} {_text(2, 256)} {_TUNED}"),
             _peft(
                 "peft-compile",
                 "PEFT tuned, torch.compile",
-                f"{{smol_float}} {_text(2, 256)} --tuned --compile {{compiled}}",
+                f"{{smol_float}} {_text(2, 256)} {_TUNED} --compile {{compiled}}",
             ),
         ),
         baseline="peft",
@@ -146,6 +151,7 @@ ROWS = (
         title="MiniLM, all weights, AdamW, 8 x 128 tokens",
         contenders=(
             _worker("onnxtrain", "onnxtrain", "module minilm {minilm}"),
+            _worker("onnxtrain-int8", "onnxtrain int8", "module minilm {minilm} --precision int8"),
             _worker("pytorch", "PyTorch", "pytorch minilm"),
             Contender(
                 "old-runtime",
@@ -176,8 +182,11 @@ ROWS = (
         contenders=(
             _ours(f"{{phi3}} {_text(1, 512)}"),
             _ours(f"{{phi3}} {_text(1, 512)} --max-memory 2GB", "2gb", "onnxtrain, 2GB cap"),
+            _ours(
+                f"{{phi3}} {_text(1, 512)}", "off", "onnxtrain, no kernels", launcher=_NO_KERNELS
+            ),
         ),
-        baseline="onnxtrain",
+        baseline="onnxtrain-off",
         # AdamW's moments are large here, and take no memory until the first update.
         steps=2,
         rounds=1,

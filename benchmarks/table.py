@@ -30,6 +30,7 @@ def _section(row, results):
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
     notes = [
         f"Ratios are to the line for {baseline.contender.label}. {_timed(row)}",
+        *_lead(found),
         *_failures(found),
         *_sittings(found),
         *_compilations(found),
@@ -63,6 +64,17 @@ def _timed(row):
     if not row.warmup:
         return "Speed includes the first, cold update."
     return f"Speed counts from update {row.warmup + 1}."
+
+
+def _lead(found):
+    peers = [each for each in found.values() if not each.contender.ours and each.speed]
+    if len(peers) > 1 and (ours := found["onnxtrain"].speed):
+        best = max(peers, key=lambda each: each.speed)
+        precision = best.runs[0]["updates"][0].get("precision", "float32")
+        yield (
+            f"The fastest peer is {best.contender.label}, in {precision}. "
+            f"onnxtrain runs at {ours / best.speed:.2f} times its speed."
+        )
 
 
 def _failures(found):
@@ -145,6 +157,7 @@ def _shares_of_peak(row, found):
         f"peak is {peak / 1e9:.0f} GFLOP/s, measured with {library}."
     )
     for each in found.values():
-        if each.step_seconds:
+        # An int8 step's peak is another, which `benchmarks.kernels` measures.
+        if each.step_seconds and each.runs[0].get("precision") != "int8":
             share = row.operations / each.step_seconds / peak
             yield f"{each.contender.label} reaches {share:.0%} of that peak."

@@ -36,6 +36,17 @@ def no_fall_back(monkeypatch):
     monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
 
 
+@pytest.fixture
+def without_kernels(monkeypatch):
+    monkeypatch.setenv("ONNXTRAIN_KERNELS", "off")
+
+
+@pytest.fixture(params=["kernels", "expansions"])
+def with_and_without_kernels(request):
+    if request.param == "expansions":
+        request.getfixturevalue("without_kernels")
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """The Transformers folder of a family."""

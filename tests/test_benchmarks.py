@@ -34,6 +34,13 @@ def test_speed_leaves_out_the_warm_up_and_ratios_are_to_the_baseline():
     assert "not interleaved" not in report
 
 
+def test_the_lead_is_also_given_over_the_fastest_peer():
+    peers = {"peft": entry([9, 8]), "peft-tuned": entry([9, 3]), "peft-compile": entry([9, 4])}
+    peers["peft-tuned"]["runs"][0]["updates"][0]["precision"] = "bfloat16"
+    report = table.markdown({"e2e": {"onnxtrain": entry([9, 2]), **peers}})
+    assert "PEFT tuned, in bfloat16. onnxtrain runs at 1.50 times its speed" in report
+
+
 def test_a_run_that_only_warmed_up_has_no_speed():
     assert "| onnxtrain |  |  |  | 1,000 MB |" in table.markdown({"e2e": {"onnxtrain": entry([5])}})
 

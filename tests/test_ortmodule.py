@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from onnxtrain import OnnxTrainError
+from onnxtrain.ops import cross_entropy
 from onnxtrain.runtime.stage import Stage
 from onnxtrain.tasks.language import heads
 from onnxtrain.torch import DebugOptions, ORTModule, trees
@@ -380,7 +381,7 @@ def test_a_decoder_returns_its_cache_and_keeps_its_tied_weights():
 @pytest.mark.parametrize("kind", ["tied", "frozen", "with a bias"])
 def test_a_head_that_only_a_loss_reads_runs_in_slices(kind, monkeypatch):
     monkeypatch.setattr(heads.common, "LOGIT_BYTES", 1)
-    monkeypatch.setattr(heads.common, "BAND", 40)
+    monkeypatch.setattr(cross_entropy, "BAND", 40)
     rows, add_up = [], heads.variable.summed_loss
     monkeypatch.setattr(
         heads.variable, "summed_loss", lambda *a: rows.append(len(a[0])) or add_up(*a)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from language import make_rows, open_model, randomise, worst_error
 
 from onnxtrain import LoRA
-from onnxtrain.autodiff.rules import quantized
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.graph import mapping
+from onnxtrain.ops import cross_entropy, quantized
 from onnxtrain.runtime.program import Keep
 from onnxtrain.tasks.language import heads
 from onnxtrain.tasks.language.slices import Slicer
@@ -51,7 +51,7 @@ SAVINGS = {
     "some recomputed": ([], {"recomputed": slice(2)}),
     "streamed": ([], {"streams": True}),
     "weights in bands": ([(quantized, "BAND_WEIGHTS", 3000)], {}),
-    "head in bands": ([(heads.common, "BAND", 37)], {}),
+    "head in bands": ([(cross_entropy, "BAND", 37)], {}),
     "head in slices": (
         [(heads, "linear_head", lambda *_: None), (heads.common, "LOGIT_BYTES", 7 * 4 * 320)],
         {},
@@ -63,6 +63,7 @@ SAVINGS["everything"] = (
 )
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_no_saving_changes_the_loss_or_the_gradients(family, saving, built, plain, monkeypatch):
@@ -75,6 +76,7 @@ def test_no_saving_changes_the_loss_or_the_gradients(family, saving, built, plai
     assert worst_error(other_gradients, gradients) < 2e-5
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize(
     ("family", "precision", "trainable", "kind"),
     [
@@ -94,7 +96,7 @@ def test_no_saving_changes_the_loss_or_the_gradients(family, saving, built, plai
 )
 def test_a_linear_head_runs_in_bands(family, precision, trainable, kind, built, monkeypatch):
     monkeypatch.setattr(heads.common, "LOGIT_BYTES", 1)
-    monkeypatch.setattr(heads.common, "BAND", 100)
+    monkeypatch.setattr(cross_entropy, "BAND", 100)
     models = [randomise(open_model(built(family, precision), trainable, LoRA(rank=2)))]
     assert type(models[0]._head).__name__ == f"{kind}Head"
     monkeypatch.setattr(heads, "linear_head", lambda *_: None)

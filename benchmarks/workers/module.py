@@ -14,8 +14,11 @@ def main():
     parser.add_argument("name", choices=LOSSES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--precision", default="fp32")
     options = parser.parse_args()
-    module = onnxtrain.Module(options.folder / "model.onnx", loss=LOSSES[options.name])
+    module = onnxtrain.Module(
+        options.folder / "model.onnx", loss=LOSSES[options.name], precision=options.precision
+    )
     optimizer = onnxtrain.AdamW(module, lr=LEARNING_RATE, weight_decay=0)
 
     def update(batch):

@@ -30,10 +30,20 @@ def parse_options():
     add("--max-length", type=int)
     add("--label-smoothing", type=float, default=0.0)
     add("--tuned", action="store_true", help="sort by length, and skip unsupervised logits")
+    add("--bf16", action="store_true", help="where the processor has instructions for it")
     add("--nf4", action="store_true")
     add("--checkpointing", action="store_true")
     add("--compile", metavar="CACHE", help="compile the blocks, and the tuned head and loss")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.bf16 = options.bf16 and has_bfloat16()
+    return options
+
+
+def has_bfloat16():
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(
+        info.read_text().split()
+    )
 
 
 def load(options):
@@ -43,8 +53,9 @@ def load(options):
         extra["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
         )
+    dtype = torch.bfloat16 if options.bf16 else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=torch.float32, use_cache=False, **extra
+        options.model, dtype=dtype, use_cache=False, **extra
     )
     if options.checkpointing:
         model.activation_checkpointing_enable()
@@ -137,7 +148,10 @@ def main():
     optimizer = torch.optim.AdamW(trainable, lr=2e-4, weight_decay=0, fused=True)
     add_gradients = gradient_function(model, options)
     for step in range(options.steps):
-        print(json.dumps(update(add_gradients, optimizer, batches[step % len(batches)])))
+        # The adapters stay in float32, and autocast rounds them for each matmul.
+        with torch.autocast("cpu", enabled=options.bf16, cache_enabled=False):
+            record = update(add_gradients, optimizer, batches[step % len(batches)])
+        print(json.dumps(record | ({"precision": "bfloat16"} if options.bf16 else {})))
     if options.valid:
         valid = read_rows(options.valid, tokenizer)
         with torch.no_grad():

@@ -24,7 +24,27 @@ def _pick(x, places, *_):
 
 _MAPS = list(map_tokens([ints(1, 2, 3), ints(1, 2, 4), ints(1, 5, 3)], share=True).feeds.values())
 
+
+def _attention(q, k, v, slots, owners):
+    q, k, v = (_pick(x, slots).unflatten(2, (-1, 4)).transpose(1, 2) for x in (q, k, v))
+    y = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return _pick(y.transpose(1, 2).flatten(2), owners)
+
+
 CASES = [
+    Case(
+        "onnxtrain.Activation",
+        [normal(2, 3, 5), normal(2, 3, 5)],
+        {"curve": 0, "alpha": 1.0},
+        reference=lambda x, factor: torch.nn.functional.silu(x) * factor,
+    ),
+    Case(
+        "onnxtrain.CausalAttention",
+        [normal(1, 6, 16), normal(1, 6, 8), normal(1, 6, 8), *_MAPS[:2]],
+        {"num_heads": 4, "kv_num_heads": 2, "scale": 0.5},
+        reference=_attention,
+        declarations=("static",),  # It is made only where a head's width is known.
+    ),
     _cross_entropy(0.0),
     _cross_entropy(0.2),
     Case("onnxtrain.Spread", [normal(1, 6, 4), *_MAPS], reference=_pick),

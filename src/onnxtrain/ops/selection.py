@@ -92,8 +92,8 @@ def unrounded(nodes: Sequence[ir.Node]) -> list[str]:
     left = [node for node in nodes if not is_selected(node, int8=True)] + inner
     count = sum(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in left)
     notice = (
-        f"{count} quantized matmuls compute in fp32. There is no int8 kernel for MatMulBnb4, for "
-        "g_idx, or inside a branch or a loop."
+        f"{count} of the quantized matmuls will compute in fp32. There is no int8 kernel for "
+        "MatMulBnb4, for g_idx, or inside a branch or a loop."
     )
     return [notice] if count else []
 

@@ -66,9 +66,7 @@ class VariableHead:
                 (1 - smoothing) * each[labels[part]] + mean
                 for each, mean in zip((rows, bias), means, strict=True)
             )
-            wanted = np.einsum("ij,ij->i", scaled, target, dtype=np.float64) + offset
-            # The two terms are rounded apart, so a sure answer may come out just below zero.
-            total += float(np.maximum(log_sums[:, 0] - wanted, 0).sum())
+            total += summed_loss(log_sums[:, 0], scaled, target, offset)
             if share is not None:
                 slopes.append((others.pop() - target) * np.float32(share * head.scale))
                 self._add_gradients(others.pop(), scaled, labels[part], smoothing, share)
@@ -126,3 +124,10 @@ class VariableHead:
         band -= fed(builder, "spread")
         first, second = (hidden, band) if self._head.by_columns else (band, hidden)
         return [matmul(first, second, flip_a=True), band.sum(0, keepdims=False)]
+
+
+def summed_loss(log_sums: Array, hidden: Array, target: Array, offset: Array) -> float:
+    """`target` and `offset` are the weights and the bias of each token's smoothed label."""
+    wanted = np.einsum("ij,ij->i", hidden, target, dtype=np.float64) + offset
+    # The two terms are rounded apart, so a sure answer may come out just below zero.
+    return float(np.maximum(log_sums - wanted, 0).sum())
