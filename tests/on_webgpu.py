@@ -86,7 +86,7 @@ def test_nodes_that_are_left_to_the_cpu_are_named():
 
 def test_the_command_follows_the_cpu_and_resumes_on_it(finetune, tmp_path):
     options = "--steps", 3, "--schedule", "constant", "--valid", "none"
-    finetune(*options, output="cpu")
+    finetune(*options, "--precision", "fp32", output="cpu")
     finetune(*options, "--steps", 2, "--device", "webgpu,cpu")
     finetune(*options, "--resume")
     for ours, theirs in zip(read_log(tmp_path / "run"), read_log(tmp_path / "cpu"), strict=True):

@@ -56,6 +56,7 @@ def jobs(built, chats, tmp_path_factory):
         "a classifier": [folder, "--data", table, "--valid", table],
     }
     common = ["--batch-size", 5, "--lr", 1e-3, "--schedule", "constant", "--steps", 4]
+    common += ["--precision", "fp32"]
     return {name: ["finetune", *arguments, *common] for name, arguments in choices.items()}
 
 

@@ -21,7 +21,8 @@ from onnxtrain.training.run_folder import RunFolder
 
 
 def test_a_run_follows_pytorch_step_by_step(finetune, original, built, chat_file, tmp_path):
-    finetune("--steps", 5, "--no-shuffle", "--schedule", "constant", "--valid", chat_file)
+    options = "--no-shuffle", "--schedule", "constant", "--valid", chat_file
+    finetune("--steps", 5, "--precision", "fp32", *options)
     tokenizer = Tokenizer(built(), datetime.date.today())
     lines = chat_file.read_text().splitlines()
     rows = [tokenizer.conversation(json.loads(line)["messages"]) for line in lines]
@@ -262,7 +263,7 @@ def test_a_profile_accounts_for_the_step_and_changes_nothing(steps, profiled, fi
     inside = sum(sum(passes.values()) for passes in profile["stages"].values())
     assert inside + profile["outside_stages"] == pytest.approx(profile["seconds"])
     assert 0 < sum(profile["operators"].values()) <= inside
-    assert {"GroupQueryAttention", "GatherBlockQuantized"} <= profile["operators"].keys()
+    assert {"CausalAttention", "Linear", "LinearCrossEntropy"} <= profile["operators"].keys()
     assert "logits" in done.err
     finetune("--steps", steps, output="plain")
     assert read_log(tmp_path / "run") == read_log(tmp_path / "plain")

@@ -214,7 +214,7 @@ def test_a_differentiated_int4_decoder_agrees_with_vjp(built, tmp_path):
         ({"X": normal(1, 5)}, 'no input "X"'),
         ({"x": normal(5)}, r"must have shape \(any, any\), not \(5,\)"),
         ({"x": np.array([["a"]])}, "must hold float32"),
-        ({"x": normal(1, 4)}, "could not run the model.*Gemm"),
+        ({"x": normal(1, 4)}, "could not run the model.*fc1"),
     ],
 )
 def test_bad_inputs_are_named(inputs, message):

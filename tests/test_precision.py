@@ -115,7 +115,8 @@ def test_the_command_logs_a_skipped_step_and_resumes_with_its_scale(
     assert log == read_log(tmp_path / "whole")
     assert first["skipped"] and first["grad_norm"] is None and "skipped" not in last
     assert second["loss_scale"] == first["loss_scale"] / 2
-    assert "precision was fp16" in finetune("--resume", "--schedule", "constant", fails=True).err
+    refusal = finetune("--resume", *options, "--precision", "fp32", fails=True)
+    assert "precision was fp16" in refusal.err
 
 
 def test_an_int4_build_with_fp16_activations_trains_and_deploys(finetune, built, tmp_path):

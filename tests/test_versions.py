@@ -38,7 +38,7 @@ def test_a_wrong_version_is_named_with_the_range(installed):
 
 def test_the_doctor_tries_the_cpu_and_finds_a_clash(cli, installed):
     result = json.loads(cli("doctor", "--json").out)
-    assert result["devices"]["cpu"] == "works, in fp32" and not result["problems"]
+    assert result["devices"]["cpu"] == "works, in fp32, int8" and not result["problems"]
     installed["onnxruntime-training"] = "1.19.2"
     out = cli("doctor", fails=True).out
     assert "onnxruntime 1.19.2 is installed" in out and "overwrite each other" in out

@@ -13,7 +13,9 @@ def _bytes(*shape):
     return random.integers(0, 256, shape, np.uint8)
 
 
-def matmul_nbits(bits, zeros=None, *, columns=48, bias=False, groups=False, flat=False):
+def matmul_nbits(
+    bits, zeros=None, *, columns=48, bias=False, groups=False, flat=False, frozen=False
+):
     rows, block = 5, 16
     blocks = math.ceil(columns / block)
     points = {
@@ -29,13 +31,14 @@ def matmul_nbits(bits, zeros=None, *, columns=48, bias=False, groups=False, flat
         [
             normal(2, 3, columns),
             Const(_bytes(rows, blocks, block * bits // 8)),
-            scales.ravel() if flat else scales,
+            Const(scales) if frozen else scales.ravel() if flat else scales,
             points,
             Const(order) if groups else None,
             normal(rows) if bias else None,
         ],
         {"K": columns, "N": rows, "bits": bits, "block_size": block},
-        note=f"{bits} bits, zeros {zeros}, K {columns}, bias {bias}, g_idx {groups}",
+        note=f"{bits} bits, zeros {zeros}, K {columns}, bias {bias}, g_idx {groups}"
+        + (", frozen" if frozen else ""),
     )
 
 
@@ -64,6 +67,9 @@ def matmul_bnb4(kind, rows, columns):
 
 
 CASES = [
+    # With frozen scales the rule applies, and otherwise the formula.
+    *(matmul_nbits(bits, "packed", columns=40, bias=True, frozen=True) for bits in (4, 2, 8)),
+    matmul_nbits(4, groups=True, frozen=True),
     *(matmul_nbits(bits, zeros) for bits in (2, 4, 8) for zeros in (None, "packed")),
     *(matmul_nbits(bits, "packed", columns=40, bias=True) for bits in (2, 4, 8)),
     *(matmul_nbits(bits, "float", columns=40) for bits in (2, 4)),

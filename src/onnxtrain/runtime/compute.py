@@ -59,7 +59,7 @@ class Compute:
     @property
     def fuses(self) -> bool:
         """Whether the whole model runs on native kernels, so that it pays to fuse for them."""
-        return self.half is None and self.int8_obstacle is None
+        return self.int8_obstacle is None
 
     @property
     def half(self) -> ir.DataType | None:

@@ -29,7 +29,16 @@ VIEWS = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Slice"),
     *("Spread", "Collect", "Dropout"),
 }
-_ACTIVATIONS = {"Relu", "Gelu", "FastGelu", "QuickGelu", "Tanh", "Sigmoid", "RotaryEmbedding"}
+_ACTIVATIONS = {
+    "Activation",
+    "Relu",
+    "Gelu",
+    "FastGelu",
+    "QuickGelu",
+    "Tanh",
+    "Sigmoid",
+    "RotaryEmbedding",
+}
 _SENSITIVE = ("Softmax", "Norm", "Reduce", "Exp", "Log", "Loss")
 
 
