@@ -21,8 +21,8 @@ from onnxtrain.ops import library
 from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
 from onnxtrain.ops.cross_entropy import CROSS_ENTROPY
 from onnxtrain.ops.linear import LINEAR
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import CPU
-from onnxtrain.runtime.target import Target
 from onnxtrain.transforms.packing import map_tokens
 
 ROWS, LENGTH, WIDTH, INNER, VOCABULARY, RANK = 2, 256, 576, 1536, 49152, 16
@@ -74,7 +74,8 @@ def cases():
 
 
 def runner(int8, operator, arrays, outputs, attributes):
-    target, builder = Target({"": 21, "com.microsoft": 1}, CPU, int8=int8), Builder(21)
+    compute, builder = Compute.named("cpu", "int8" if int8 else "fp32"), Builder(21)
+    target = compute.target({"": 21, "com.microsoft": 1}, CPU)
     feeds = {f"x{index}": array for index, array in enumerate(arrays) if array is not None}
     values = {n: ir.val(n, ir.DataType.from_numpy(a.dtype), a.shape) for n, a in feeds.items()}
     inputs = [values.get(f"x{index}") for index in range(len(arrays))]

@@ -14,7 +14,7 @@ from language import make_rows, open_model, randomise, read_log, require_foresee
 
 import onnxtrain
 from onnxtrain import LoRA
-from onnxtrain.ops import library
+from onnxtrain.ops import library, selection
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.program import Keep
 from onnxtrain.transforms import saved_forms, stages
@@ -188,3 +188,19 @@ def test_the_number_of_threads_changes_no_bit(built, chat_file, tmp_path):
     assert read_log(tmp_path / "1") == read_log(tmp_path / "3")
     one, three = (next((tmp_path / n).rglob("parameters.safetensors")) for n in ("1", "3"))
     assert one.read_bytes() == three.read_bytes()
+
+
+def test_checks_differences_come_from_stock_operators(cli, built, monkeypatch):
+    """A kernel that is wrong in both passes alike would agree with its own differences."""
+    right = result_of(cli("check", built(), "--json"))
+    monkeypatch.setattr(selection, "_kernel", steeper(selection._kernel))
+    wrong = result_of(cli("check", built(), "--json", fails=True))
+    assert right["passed"] and not wrong["passed"]
+
+
+def steeper(make_kernel):
+    def make(operator, inputs, outputs, attributes):
+        changed = {"alpha": 1.5} if "curve" in attributes else {}
+        return make_kernel(operator, inputs, outputs, attributes | changed)
+
+    return make

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,7 @@ from onnxtrain.ops import library
 from onnxtrain.runtime.devices import CPU, Device, device_named
 from onnxtrain.runtime.kernels import products_on
 from onnxtrain.runtime.loss_scale import LossScale
+from onnxtrain.runtime.target import Target
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 _HALVES = {"fp32": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "int8": None}
@@ -26,6 +27,8 @@ class Compute:
     devices: tuple[Device, ...] = (CPU,)
     precision: Precision = "fp32"
     scale: LossScale | None = field(default=None, compare=False)
+    stock: bool = False
+    """Whether to load no native kernels, as an oracle for them must not."""
 
     @classmethod
     def named(cls, device: str | Sequence[str], precision: Precision) -> "Compute":
@@ -69,6 +72,10 @@ class Compute:
     def parts(self) -> int:
         """The fewest stages that give each device one."""
         return len(list(itertools.groupby(self.devices)))
+
+    def target(self, opsets: Mapping[str, int], device: Device) -> Target:
+        is_native = device == CPU and not self.stock and library.kernels() is not None
+        return Target(opsets, device, self.half, self.int8, is_native)
 
     def for_loss(self) -> "Compute":
         return Compute(self.devices[-1:], "int8" if self.int8 else "fp32")

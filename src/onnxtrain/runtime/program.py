@@ -33,7 +33,6 @@ from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import on_host
 from onnxtrain.runtime.kernels import added
 from onnxtrain.runtime.stage import Stage, Template
-from onnxtrain.runtime.target import Target
 from onnxtrain.transforms import stages as staging
 
 Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
@@ -200,7 +199,7 @@ class Program:
         self.reached = set(self._open)
         devices = self._compute.place([staging.weight_count(graph) for graph in self._graphs])
         for graph, device in reversed(list(zip(self._graphs, devices, strict=True))):
-            target = Target(self._opsets, device, self._compute.half, self._compute.int8)
+            target = self._compute.target(self._opsets, device)
             self.stages.insert(0, Stage(graph, self.reached, self._live, target, templates))
             self.reached.update(self.stages[0].reached)
 

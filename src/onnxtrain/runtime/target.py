@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxtrain.graph.serialise import to_proto
-from onnxtrain.ops.library import kernels
 from onnxtrain.ops.selection import is_selected, with_kernels
-from onnxtrain.runtime.devices import CPU, Device
+from onnxtrain.runtime.devices import Device
 from onnxtrain.runtime.kernels import products_on
 from onnxtrain.runtime.lowering import FUSED_PRODUCT, lowered, unfused
 from onnxtrain.runtime.session import Session
@@ -19,16 +18,13 @@ from onnxtrain.transforms.half import with_half_products
 class Target:
     opsets: Mapping[str, int]
     device: Device
-    half: ir.DataType | None = None
-    int8: bool = False
+    half: ir.DataType | None
+    int8: bool
+    is_native: bool
 
     @property
     def opset(self) -> int:
         return self.opsets[""]
-
-    @property
-    def is_native(self) -> bool:
-        return self.device == CPU and kernels() is not None
 
     def lower(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
         # The stock MatMulNBits is fast only on a private, prepacked copy of its weight. Our kernel

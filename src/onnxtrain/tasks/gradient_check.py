@@ -13,7 +13,9 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import MICROSOFT, operator_of
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.network import Network
+from onnxtrain.runtime.program import Keep, Program
 from onnxtrain.runtime.session import Session
 from onnxtrain.tasks.inspection import trace
 from onnxtrain.tasks.model_folder import GENAI_CONFIG
@@ -61,8 +63,12 @@ def check(
     dys = {name: random.normal(size=outputs[name].shape) for name in floats}
     gradients = network.gradients | saved.backward(dys, network.parameters, network.gradients)
 
+    model, program = network.mode(training=False).model, network.program(training=False)
+    oracle = Program(model, program.inputs, list(model.graph.outputs), [], Compute(stock=True))
+
     def objective() -> float:
-        results = network.predict(feeds)
+        given = network.feeds(feeds, training=False)
+        results, _ = oracle.forward(given, network.parameters, Keep.NOTHING)
         if any(results[name].shape != dy.shape for name, dy in dys.items()):
             return np.nan  # The step has changed a length or a count that the model chooses.
         return float(sum(np.vdot(results[name].astype(np.float64), dy) for name, dy in dys.items()))

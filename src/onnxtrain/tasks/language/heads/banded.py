@@ -26,11 +26,13 @@ class BandedHead:
 
     def __init__(self, graph: TrainingGraph, head: LinearHead, compute: Compute) -> None:
         self._graph, self._head = graph, head
-        self._load = load = functools.partial(loaded, graph, compute.devices[-1])
+        self._load = functools.partial(loaded, graph, Compute(compute.devices[-1:]))
         self.reached: set[ir.Value] = set()
         self._bands = bands(graph.vocabulary, graph.width)
-        self._score = load(functools.partial(self._losses, gradient=False))
-        self._train = load(functools.partial(self._losses, gradient=True), int8=compute.int8)
+        self._score = self._load(functools.partial(self._losses, gradient=False))
+        self._train = loaded(
+            graph, compute.for_loss(), functools.partial(self._losses, gradient=True)
+        )
 
     def loss(
         self, hidden: Array, targets: Targets, share: float | None, most: int

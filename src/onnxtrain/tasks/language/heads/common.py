@@ -10,8 +10,7 @@ from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.mapping import mapped_bytes
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.graph.walk import free_values, nodes_for
-from onnxtrain.runtime.devices import Device
-from onnxtrain.runtime.target import Target
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.weights import Weight
 from onnxtrain.tasks.language.training_graph import TrainingGraph
 
@@ -50,14 +49,10 @@ def mapped_weights(graph: TrainingGraph) -> dict[ir.Value, int]:
 
 
 def loaded(
-    graph: TrainingGraph,
-    device: Device,
-    build: Callable[[Builder], list[Tensor]],
-    *,
-    int8: bool = False,
+    graph: TrainingGraph, compute: Compute, build: Callable[[Builder], list[Tensor]]
 ) -> Callable[[dict[str, Array]], list[Array]]:
     """A function that runs what `build` makes. It feeds the frozen weights itself."""
-    target = Target(graph.model.opset_imports, device, int8=int8)
+    target = compute.target(graph.model.opset_imports, compute.devices[-1])
     outputs = [tensor.value for tensor in build(Builder(target.opset))]
     nodes = nodes_for(outputs)
     inputs = [value for value in free_values(nodes) if known(value) is None]

@@ -12,7 +12,7 @@ from onnxtrain.graph.dims import fresh_symbol
 from onnxtrain.graph.expression import INT64, Builder, Tensor, matmul
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.ops import cross_entropy
-from onnxtrain.runtime.devices import CPU
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.tasks.language.heads import common
 from onnxtrain.tasks.language.heads.common import Targets, fed, loaded
 from onnxtrain.tasks.language.training_graph import TrainingGraph
@@ -39,7 +39,7 @@ class VariableHead:
         self.reached = {value for value in (head.matrix, head.bias) if value and value in wrt}
         # Each slice makes a pass over the whole gradient, which must be worth its while.
         self._most = max(1, common.LOGIT_BYTES // (4 * graph.vocabulary), graph.width // 3)
-        load = functools.partial(loaded, graph, CPU)
+        load = functools.partial(loaded, graph, Compute())
         self._score = load(lambda builder: self._shares(builder)[:1])
         self._train, self._band = load(self._shares), load(self._band_gradients)
 
