@@ -173,5 +173,5 @@ void Matrix::read(Size row, Size column, WeightGroup& group) const {
   const Words offset = (kWeightOffset - (Words) __builtin_convertvector(zero, Ints)) * kEachByte;
   for (int word = 0; word < kGroupWords; ++word)
     group.codes[word] = ((words[word / 2] >> (word % 2 * 4)) & (15 * kEachByte)) + offset;
-  group.scale = scale;
+  group.scale = scale + scale * 0;  // Infinity becomes NaN, as in `round_group`.
 }

@@ -27,7 +27,8 @@ struct ActivationGroup {
   Words start;  // Sums begin here, which cancels the weights' offset.
 };
 
-// Returns the scale, which is not finite if an element is not.
+// Returns the scale, which is NaN if an element is not finite. An infinite scale could make a logit
+// minus infinity, which a softmax passes over.
 INLINE Floats round_group(const Floats* x, float most, float longest, uint32_t offset,
                           Words* codes) {
   Ints top{};  // As integers, NaN is the largest.
@@ -49,7 +50,7 @@ INLINE Floats round_group(const Floats* x, float most, float longest, uint32_t o
       packed += (Words)(x[word / 2 * 8 + word % 2 + 2 * byte] * factor + rounder) << (8 * byte);
     codes[word] = packed;
   }
-  return largest > 1e37F ? splat(kInfinity) : largest / steps;  // Its inverse would be zero.
+  return largest > 1e37F ? splat(kNaN) : largest / steps;  // Its inverse would be zero.
 }
 
 INLINE void round_weights(const Floats* x, WeightGroup& group) {
