@@ -11,6 +11,7 @@ Error Matrix::from_inputs(const Call& call, int first, Matrix& matrix) {
   const Tensor zeros = call.input(first + 2);
   if (!scales.given) {
     REQUIRE(stored.is<float>() && stored.rank == 2, "the matrix must be float32, with two axes");
+    REQUIRE(!zeros.given, "zero points need scales");
     matrix = Matrix(stored.as<float>(), stored.shape[0], stored.shape[1], stored.shape[1]);
     return nullptr;
   }

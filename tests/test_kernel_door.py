@@ -60,6 +60,7 @@ WRONG = {
         CODES.having(K=41),
     ],
     "matrix must be float32, with two axes": [LINEAR.having(matrix=floats(1, 40, 5))],
+    "zero points need scales": [LINEAR.having(zeros=floats(40, 1))],
     "bits must be": [CODES.having(bits=bits) for bits in (None, -4, 3, 32, 2**32 + 4, 4.0)],
     "block_size must be": [CODES.having(block_size=size) for size in (None, 8, 48, -32, 2**62)],
     "N and K must be": [CODES.having(**{n: size}) for n in "NK" for size in (None, -1, 2**62)],
