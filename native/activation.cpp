@@ -86,6 +86,7 @@ Error activation_gradient(const Call& call) {
   const Tensor upstream = call.input(0), input = call.input(1), factors = call.input(2);
   TRY(check(input, factors));
   REQUIRE(upstream.is_like(input), "dy must be like x");
+  REQUIRE(factors.given || !call.wants(1), "there are too many outputs for no factor");
   const float *dys = upstream.as<float>(), *factor = factors.as<float>();
   float *dx = nullptr, *dfactor = nullptr;
   TRY(call.output(0, input, dx));

@@ -328,6 +328,7 @@ Error attention_gradient(const Call& call) {
   Problem p;
   TRY(read(call, rows.data, p));
   REQUIRE(upstream.is_like(q.with_width(p.heads * p.width)), "dy must be like the output");
+  REQUIRE(k.given || !call.wants(1), "there are too many outputs for q alone");
   const Heads<const float> dy = {upstream.as<float>(), upstream.width(), p.width};
   Heads<float> dq = {nullptr, q.width(), p.width};
   Heads<float> dk = {nullptr, p.k.stride, p.width}, dv = dk;

@@ -138,6 +138,10 @@ WRONG = {
         *(call.having(outputs=("a",)) for call in (D_ATTENTION, D_ACTIVATION, NARROW)),
         D_NORM.having(outputs=("a", "b")),
     ],
+    "too many outputs": [
+        D_FUSED.having(outputs=("a", "b", "c")),
+        D_ACTIVATION.having(factor=None),
+    ],
 }
 
 
