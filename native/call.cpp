@@ -68,7 +68,8 @@ Error Call::allocate_output(size_t index, const Tensor& like, void*& data) const
   REQUIRE(is_of_sane_size(like), kNoMemory);
   const bool made =
       ort::succeeded(ort::KernelContext_GetOutput(context_, index, like.shape, like.rank, &value));
-  REQUIRE(made && value && ort::succeeded(ort::GetTensorMutableData(value, &data)),
+  REQUIRE(!made || value, "an output is missing");  // Its name is empty.
+  REQUIRE(made && ort::succeeded(ort::GetTensorMutableData(value, &data)),
           "an output could not be allocated");
   return nullptr;
 }

@@ -137,6 +137,8 @@ WRONG = {
     "an output is missing": [
         *(call.having(outputs=("a",)) for call in (D_ATTENTION, D_ACTIVATION, NARROW)),
         D_NORM.having(outputs=("a", "b")),
+        D_ATTENTION.having(outputs=("a", "", "c")),
+        HEAD.having(outputs=("", "b")),
     ],
     "too many outputs": [
         D_FUSED.having(outputs=("a", "b", "c")),
