@@ -48,11 +48,25 @@ test-core:
 		hypothesis pytest pytest-xdist
 	CORE_ONLY=1 $(CORE)/bin/python -m pytest -q --numprocesses 2 $(CORE_TESTS)
 
+CPP := $(wildcard native/* tests/kernels/*.cpp tests/kernels/*/*.h)
+API_CHECK := tests/kernels/same_api.cpp
+API := $(TOOLS)/include/onnxruntime/core/session
+X86 := $(filter x86_64,$(shell uname -m))
+TIDY := $(BIN)/clang-tidy --quiet
+TIDY_FLAGS := -- -std=c++20 -Wall -Wextra -Wno-psabi -Inative
+
+# Only `isa.h` differs between instruction sets, so one small source serves for the other two. The
+# check of the runtime's API needs the header from `make tools`.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(TIDY) $(filter-out %.h $(API_CHECK),$(CPP)) $(TIDY_FLAGS) $(if $(X86),-DISA_AVX2 -mavx2 -mfma)
+	$(TIDY) native/adamw.cpp $(TIDY_FLAGS)
+	$(if $(X86),$(TIDY) native/adamw.cpp $(TIDY_FLAGS) -DISA_AVX512VNNI -Itests/kernels/stand_in)
+	$(if $(wildcard $(API)),$(TIDY) $(API_CHECK) $(TIDY_FLAGS) -isystem $(API))
 
 demo: $(READY)
 	$(BIN)/onnxtrain finetune HuggingFaceTB/SmolLM2-135M-Instruct --data examples/lighthouse.jsonl \

@@ -101,7 +101,7 @@ Error norm_gradient(const Call& call) {
       }
     }
   });
-  for (Size i = 0; trained && i < width; i += kLanes) {
+  for (Size i = 0; dscale && dshift && i < width; i += kLanes) {
     Floats of_scale{}, of_shift{};
     for (Size part = 0; part < parts; ++part) {
       of_scale += load(sums.data + part * 2 * padded + i);

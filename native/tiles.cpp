@@ -39,7 +39,8 @@ void float_columns(Lines a, Size rows, Lines b, Size vectors, Size depth, Result
       }
       write(tile, row, rows, c);
     }
-    if ((vectors -= Vectors) == 0) return;
+    vectors -= Vectors;
+    if (vectors == 0) return;
     b.data += Vectors * b.across;
     c.data += Size{Vectors} * kLanes;
   }

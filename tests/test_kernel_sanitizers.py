@@ -9,11 +9,11 @@ import shutil
 import subprocess
 import sys
 
-import hatch_build
 import pytest
 from kernels.running import OTHER_BUILDS
 from tools import ROOT, lacking
 
+import hatch_build
 from onnxtrain.ops import library
 
 pytestmark = pytest.mark.slow
