@@ -11,6 +11,7 @@ Error Matrix::from_inputs(const Call& call, int first, Matrix& matrix) {
   const Tensor zeros = call.input(first + 2);
   if (!scales.given) {
     REQUIRE(stored.is<float>() && stored.rank == 2, "the matrix must be float32, with two axes");
+    REQUIRE(!zeros.given, "zero points need scales");
     matrix = Matrix(stored.as<float>(), stored.shape[0], stored.shape[1], stored.shape[1]);
     return nullptr;
   }
@@ -173,5 +174,5 @@ void Matrix::read(Size row, Size column, WeightGroup& group) const {
   const Words offset = (kWeightOffset - (Words) __builtin_convertvector(zero, Ints)) * kEachByte;
   for (int word = 0; word < kGroupWords; ++word)
     group.codes[word] = ((words[word / 2] >> (word % 2 * 4)) & (15 * kEachByte)) + offset;
-  group.scale = scale;
+  group.scale = scale + scale * 0;  // Infinity becomes NaN, as in `round_group`.
 }
