@@ -92,7 +92,8 @@ Error read_rows(const Call& call, Problem& p) {
   const Size tokens = call.input(kQ).rows();
   REQUIRE(slots.is<int64_t>() && slots.rank == 3 && slots.width() == 2,
           "the slots must be int64, of shape [rows, length, 2]");
-  REQUIRE(owners.holds<int64_t>(2 * tokens), "the owners must be int64, with a pair for each token");
+  REQUIRE(owners.holds<int64_t>(2 * tokens),
+          "the owners must be int64, with a pair for each token");
   const int64_t* owner = owners.as<int64_t>();
   for (Size t = 0; t < tokens;) {
     const Size index = owner[2 * t], first = owner[2 * t + 1];
@@ -219,8 +220,8 @@ class Task {
 
   // Adds to each place in sight its weighted sum of the queries' vectors.
   void credit(const float* weights, const float* vectors, float* to) const {
-    multiply_floats({weights, 1, span_}, seen_, {vectors, kLanes, p_.padded},
-                    p_.padded / kLanes, count_, {to + start_ * p_.padded, p_.padded, true});
+    multiply_floats({weights, 1, span_}, seen_, {vectors, kLanes, p_.padded}, p_.padded / kLanes,
+                    count_, {to + start_ * p_.padded, p_.padded, true});
   }
 
   Size first_seen(Size query) const { return p_.window ? max<Size>(0, query + 1 - p_.window) : 0; }

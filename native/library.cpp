@@ -71,9 +71,8 @@ void describe(ort::CustomOp& op) {
   op.GetInputTypeCount = [](Op op) { return own(op).inputs; };
   op.GetOutputType = [](Op op, size_t index) { return index ? ort::kFloat : own(op).result; };
   op.GetOutputTypeCount = [](Op op) { return own(op).outputs; };
-  op.GetInputCharacteristic = op.GetOutputCharacteristic = [](Op, size_t) {
-    return ort::kOptional;
-  };
+  op.GetInputCharacteristic =
+      op.GetOutputCharacteristic = [](Op, size_t) { return ort::kOptional; };
   op.GetInputMemoryType = [](Op, size_t) { return 0; };
   op.CreateKernelV2 = create;
   op.KernelComputeV2 = compute;

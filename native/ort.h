@@ -23,30 +23,30 @@ struct SessionOptions;
 struct CustomOp;
 
 // Each function's place, name, result and parameters.
-#define ORT_FUNCTIONS(X)                                                                     \
-  X(0, CreateStatus, Status*, int, const char*)                                              \
-  X(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                \
-  X(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                               \
-  X(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                \
-  X(51, GetTensorMutableData, Status*, Value*, void**)                                       \
-  X(60, GetTensorElementType, Status*, const ShapeInfo*, Type*)                              \
-  X(61, GetDimensionsCount, Status*, const ShapeInfo*, size_t*)                              \
-  X(62, GetDimensions, Status*, const ShapeInfo*, int64_t*, size_t)                          \
-  X(65, GetTensorTypeAndShape, Status*, const Value*, ShapeInfo**)                           \
-  X(69, CreateCpuMemoryInfo, Status*, int, int, MemoryInfo**)                                \
-  X(75, AllocatorAlloc, Status*, Allocator*, size_t, void**)                                 \
-  X(76, AllocatorFree, Status*, Allocator*, void*)                                           \
-  X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)       \
-  X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)     \
-  X(88, KernelContext_GetInputCount, Status*, const Context*, size_t*)                       \
-  X(89, KernelContext_GetOutputCount, Status*, const Context*, size_t*)                      \
-  X(90, KernelContext_GetInput, Status*, const Context*, size_t, Value**)                    \
-  X(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**) \
-  X(93, ReleaseStatus, void, Status*)                                                        \
-  X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                     \
-  X(132, ReleaseAllocator, void, Allocator*)                                                 \
-  X(217, CopyKernelInfo, Status*, const KernelInfo*, KernelInfo**)                           \
-  X(218, ReleaseKernelInfo, void, KernelInfo*)                                               \
+#define ORT_FUNCTIONS(X)                                                                      \
+  X(0, CreateStatus, Status*, int, const char*)                                               \
+  X(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                 \
+  X(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                                \
+  X(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                 \
+  X(51, GetTensorMutableData, Status*, Value*, void**)                                        \
+  X(60, GetTensorElementType, Status*, const ShapeInfo*, Type*)                               \
+  X(61, GetDimensionsCount, Status*, const ShapeInfo*, size_t*)                               \
+  X(62, GetDimensions, Status*, const ShapeInfo*, int64_t*, size_t)                           \
+  X(65, GetTensorTypeAndShape, Status*, const Value*, ShapeInfo**)                            \
+  X(69, CreateCpuMemoryInfo, Status*, int, int, MemoryInfo**)                                 \
+  X(75, AllocatorAlloc, Status*, Allocator*, size_t, void**)                                  \
+  X(76, AllocatorFree, Status*, Allocator*, void*)                                            \
+  X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)        \
+  X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)      \
+  X(88, KernelContext_GetInputCount, Status*, const Context*, size_t*)                        \
+  X(89, KernelContext_GetOutputCount, Status*, const Context*, size_t*)                       \
+  X(90, KernelContext_GetInput, Status*, const Context*, size_t, Value**)                     \
+  X(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**)  \
+  X(93, ReleaseStatus, void, Status*)                                                         \
+  X(99, ReleaseTensorTypeAndShapeInfo, void, ShapeInfo*)                                      \
+  X(132, ReleaseAllocator, void, Allocator*)                                                  \
+  X(217, CopyKernelInfo, Status*, const KernelInfo*, KernelInfo**)                            \
+  X(218, ReleaseKernelInfo, void, KernelInfo*)                                                \
   X(253, KernelContext_GetAllocator, Status*, const Context*, const MemoryInfo*, Allocator**) \
   X(274, KernelContext_ParallelFor, Status*, const Context*, void (*)(void*, size_t), size_t, \
     size_t, void*)
@@ -54,9 +54,9 @@ struct CustomOp;
 using Function = void (*)();
 inline const Function* api = nullptr;
 
-#define ORT_DECLARE(place, name, Result, ...)                                  \
-  template <class... Arguments>                                                \
-  Result name(Arguments... arguments) {                                        \
+#define ORT_DECLARE(place, name, Result, ...)                                   \
+  template <class... Arguments>                                                 \
+  Result name(Arguments... arguments) {                                         \
     return reinterpret_cast<Result (*)(__VA_ARGS__)>(api[place])(arguments...); \
   }
 ORT_FUNCTIONS(ORT_DECLARE)

@@ -158,8 +158,8 @@ INLINE void load_transposed(const void* from, Size stride, Vector* out) {
   constexpr int kOther = kLanes;
   Words rows[4];
   for (Size i = 0; i < 4; ++i)
-    rows[i] = shuffles::stacked<kLanes / 4>(static_cast<const uint8_t*>(from) + i * stride,
-                                            4 * stride);
+    rows[i] =
+        shuffles::stacked<kLanes / 4>(static_cast<const uint8_t*>(from) + i * stride, 4 * stride);
   const Words a = in_quads<0, kOther, 1, kOther + 1>(rows[0], rows[1]);
   const Words b = in_quads<0, kOther, 1, kOther + 1>(rows[2], rows[3]);
   const Words c = in_quads<2, kOther + 2, 3, kOther + 3>(rows[0], rows[1]);
