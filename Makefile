@@ -48,7 +48,7 @@ test-core:
 		hypothesis pytest pytest-xdist
 	CORE_ONLY=1 $(CORE)/bin/python -m pytest -q --numprocesses 2 $(CORE_TESTS)
 
-CPP := $(wildcard native/* tests/kernels/*.cpp tests/kernels/*/*.h)
+CPP := $(wildcard native/* benchmarks/*.cpp tests/kernels/*.cpp tests/kernels/*/*.h)
 API_CHECK := tests/kernels/same_api.cpp
 API := $(TOOLS)/include/onnxruntime/core/session
 X86 := $(filter x86_64,$(shell uname -m))

@@ -41,7 +41,15 @@ void over_vectors(const Call& call, const Tensor& input, const Work& work) {
   call.parallel_rows(input.size(), 1, [&, alpha](Size start, Size end) {
     const Work own = work;  // A copy, which no store can alias.
     const float* from = input.as<float>();
-    for (Size i = start; i < end; i += kLanes) {
+    Size i = start;
+    // Two at once, since each is one long chain of operations that wait for each other.
+    for (; i + 2 * Size{kLanes} <= end; i += 2 * Size{kLanes}) {
+      const Floats x = load(from + i), next = load(from + i + kLanes);
+      const Gate first = gate<Kind>(x, alpha), second = gate<Kind>(next, alpha);
+      own(i, kLanes, x, first);
+      own(i + kLanes, kLanes, next, second);
+    }
+    for (; i < end; i += kLanes) {
       const Floats x = load(from + i, end - i);
       own(i, end - i, x, gate<Kind>(x, alpha));
     }

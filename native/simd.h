@@ -85,9 +85,13 @@ INLINE Floats exponential(Floats x) {
   // The logarithm of 2 comes in two parts, the first so short that its product is exact.
   Floats rest = multiply_add(twos, splat(-0.693359375F), bounded);
   rest = multiply_add(twos, splat(2.12194440e-4F), rest);
-  Floats series = splat(1.0F / 5040);
-  constexpr float kTerms[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
-  for (const float term : kTerms) series = multiply_add(series, rest, splat(term));
+  // Taylor's series in pairs of terms, which do not wait for each other.
+  const auto pair = [&](float a, float b) { return multiply_add(rest, splat(b), splat(a)); };
+  const Floats square = rest * rest;
+  const Floats low = multiply_add(pair(0.5F, 1.0F / 6), square, rest);
+  const Floats high =
+      multiply_add(pair(1.0F / 720, 1.0F / 5040), square, pair(1.0F / 24, 1.0F / 120));
+  const Floats series = multiply_add(high, square * square, low) + 1;
   return x < -87.0F ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
 }
 
