@@ -8,21 +8,41 @@ namespace {
 // cache. Strips of `a`'s rows then pass over it.
 constexpr Size kPanel = 96, kNarrowPanel = 48, kInt8Depth = 1536, kFloatDepth = 512;
 constexpr Size kStrip = kFloatRows == 6 ? 24 : 16;
+constexpr Size kAhead = 8;  // Rows that are fetched early, since a long stride is not foreseen.
 static_assert(kStrip % kLanes == 0 && kStrip % kFloatRows == 0 && kLanes % kInt8Rows == 0);
 
 struct Span {
   Size start, count;
 };
 
-// Each vector of columns becomes one line of `round_up(depth.count, kGroup)` floats.
+void prefetch(const float* matrix, Size stride, Span rows, Span columns) {
+  for (Size r = 0; r < rows.count; ++r)
+    for (Size c = 0; c < columns.count; c += 16)
+      __builtin_prefetch(matrix + (rows.start + r) * stride + columns.start + c);
+}
+
+// The spare vectors keep a panel's lines from falling into the same sets of the cache.
+constexpr Size line_for(Size depth) { return round_up(depth, kGroup) + 4; }
+
+// Each vector of columns becomes one line.
 Lines unpack(const Matrix& b, Span depth, Span columns, float alpha, Floats* to) {
-  const Size length = round_up(depth.count, kGroup), vectors = ceil_div(columns.count, kLanes);
-  for (Size k = 0; k < length; k += kGroup)
-    for (Size v = 0; v < vectors; ++v)
-      b.read(depth.start + k, columns.start + v * kLanes, to + v * length + k);
-  if (alpha != 1)
-    for (Size i = 0; i < vectors * length; ++i) to[i] *= alpha;
-  return {reinterpret_cast<const float*>(to), length * kLanes, kLanes};
+  const Size line = line_for(depth.count), vectors = ceil_div(columns.count, kLanes);
+  if (b.has_float_rows()) {  // Copied a row at a time, which reads memory in order.
+    const float* from = b.values() + depth.start * b.row_step() + columns.start;
+    const Size step = b.row_step();
+    for (Size k = 0; k < depth.count; ++k) {
+      if (k + kAhead < depth.count) prefetch(from, step, {k + kAhead, 1}, {0, columns.count});
+      for (Size v = 0; v < vectors; ++v)
+        to[v * line + k] = load(from + k * step + v * kLanes, columns.count - v * kLanes);
+    }
+  } else {
+    for (Size k = 0; k < depth.count; k += kGroup)
+      for (Size v = 0; v < vectors; ++v)
+        b.read(depth.start + k, columns.start + v * kLanes, to + v * line + k);
+  }
+  for (Size v = 0; alpha != 1 && v < vectors; ++v)
+    for (Size k = 0; k < depth.count; ++k) to[v * line + k] *= alpha;
+  return {reinterpret_cast<const float*>(to), line * kLanes, kLanes};
 }
 
 void unpack(const Matrix& b, Span depth, Span columns, float alpha, WeightGroup* to) {
@@ -44,16 +64,13 @@ Lines in_place(const Matrix& a, Size row, Size k) {
 Lines strip_of(const Matrix& a, Span rows, Span depth, float* copy) {
   const Lines lines = in_place(a, rows.start, depth.start);
   if (lines.along <= kPanel) return lines;
-  for (Size k = 0; k < depth.count; ++k)
+  for (Size k = 0; k < depth.count; ++k) {
+    if (k + 2 * kAhead < depth.count)
+      prefetch(lines.data, lines.along, {k + 2 * kAhead, 1}, {0, rows.count});
     for (Size r = 0; r < rows.count; r += kLanes)
       store(copy + k * kStrip + r, load(lines.data + k * lines.along + r, rows.count - r));
+  }
   return {copy, 1, kStrip};
-}
-
-void prefetch(const float* matrix, Size stride, Span rows, Span columns) {
-  for (Size r = 0; r < rows.count; ++r)
-    for (Size c = 0; c < columns.count; c += 16)
-      __builtin_prefetch(matrix + (rows.start + r) * stride + columns.start + c);
 }
 
 void write(const float* tile, const float* bias, const float* addend, float* y, Size stride,
@@ -73,7 +90,7 @@ void write(const float* tile, const float* bias, const float* addend, float* y, 
 struct Workspace {
   union {
     WeightGroup groups[kPanel / kLanes * kInt8Depth / kGroup];
-    Floats floats[kPanel / kLanes * kFloatDepth];
+    Floats floats[kPanel / kLanes * line_for(kFloatDepth)];
   };
   float strip[kStrip * kFloatDepth];
   float tile[kStrip * kPanel];
@@ -138,15 +155,27 @@ void round_rows(const Call& call, const Matrix& a, ActivationGroup* rounded) {
   });
 }
 
+void copy_rows(const Call& call, const Matrix& a, float* rows) {
+  const Size height = a.rows(), width = a.columns();
+  call.parallel(ceil_div(height, kGroup), [&](Size task, Size /*thread*/) {
+    for (Size column = 0; column < width; column += kLanes) {
+      Floats piece[kGroup];
+      a.read(task * kGroup, column, piece);
+      for (Size row = task * kGroup; row < min(height, (task + 1) * kGroup); ++row)
+        store(rows + row * width + column, piece[row % kGroup], width - column);
+    }
+  });
+}
+
 Error run(const Call& call, const Gemm& gemm) {
   const Size rows = gemm.a.rows(), columns = gemm.b.columns(), threads = call.threads();
   if (rows == 0 || columns == 0) return nullptr;
-  const Size up_size = kPanel / kLanes * round_up(gemm.up.rows(), kGroup);
+  const Size up_size = kPanel / kLanes * line_for(gemm.up.rows());
   const Scratch<Workspace> spaces(call, threads);
   const Scratch<Floats> up_panels(call, threads * up_size);
   REQUIRE(spaces.data && up_panels.data, kNoMemory);
   // Rows are divided only when panels are too few, since each part unpacks its panel again.
-  const Size panel = columns >= 2 * threads * kPanel ? kPanel : kNarrowPanel;
+  const Size panel = columns >= 4 * threads * kPanel ? kPanel : kNarrowPanel;
   const Size panels = ceil_div(columns, panel);
   const Size part_rows = round_up(ceil_div(rows, ceil_div(2 * threads, panels)), kStrip);
   call.parallel(panels * ceil_div(rows, part_rows), [&](Size task, Size thread) {

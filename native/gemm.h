@@ -16,4 +16,5 @@ struct Gemm {
 
 Size groups_for(Size rows, Size columns);
 void round_rows(const Call& call, const Matrix& a, ActivationGroup* rounded);
+void copy_rows(const Call& call, const Matrix& a, float* rows);
 Error run(const Call& call, const Gemm& gemm);

@@ -5,6 +5,8 @@ namespace {
 
 enum Input : uint8_t { kX, kMatrix, kScales, kZeros, kBias, kAddend, kLow, kUp };
 
+constexpr Size kWide = 100;
+
 Matrix as_matrix(const Tensor& x, bool flip) {
   const Matrix stored(x.as<float>(), x.rows(), x.width(), x.width());
   return flip ? stored.transposed() : stored;
@@ -42,7 +44,17 @@ Error linear(const Call& call) {
   gemm.addend = addend.as<float>();
   TRY(call.output(0, result, gemm.y));
   if (result.size() == 0) return nullptr;
-  if (!call.integer("int8")) return run(call, gemm);
+  if (!call.integer("int8")) {
+    // Once, and not for each panel of columns again.
+    const bool turns = flip_x && min(result.rows(), result.width()) >= kWide;
+    const Scratch<float> turned(call, turns ? x.size() : 0);
+    REQUIRE(turned.data, kNoMemory);
+    if (turns) {
+      copy_rows(call, gemm.a, turned.data);
+      gemm.a = Matrix(turned.data, x.width(), x.rows(), x.rows());
+    }
+    return run(call, gemm);
+  }
   const Scratch<ActivationGroup> rounded(call, groups_for(gemm.a.rows(), gemm.a.columns()));
   REQUIRE(rounded.data, kNoMemory);
   round_rows(call, gemm.a, rounded.data);

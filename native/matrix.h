@@ -19,6 +19,7 @@ class Matrix {
   // Some columns. A quantized matrix must be transposed.
   Matrix band(Size start, Size count) const;
 
+  bool has_float_rows() const { return data_ && !scales_ && !flipped_; }
   // Floats only.
   const float* values() const { return reinterpret_cast<const float*>(data_); }
   Size row_step() const { return flipped_ ? 1 : stride_ / 4; }

@@ -18,16 +18,27 @@ Error narrow(const Call& call) {
     constexpr float kMost = (1 << (8 * sizeof(Code) - 1)) - 1;
     const float* __restrict x = input.as<float>();
     Code* __restrict codes = all_codes;
-    float* __restrict scales = all_scales;
-    for (Size block = start; block < end; ++block) {
-      int32_t top = 0;  // As integers, NaN is the largest.
-      for (Size i = block * kBlock; i < (block + 1) * kBlock; ++i)
-        top = max(top, __builtin_bit_cast(int32_t, x[i]) & INT32_MAX);
-      const auto largest = __builtin_bit_cast(float, top);
-      const float factor = largest < 1e-30F ? 0 : kMost / largest;
-      scales[block] = largest / kMost;
-      for (Size i = block * kBlock; i < (block + 1) * kBlock; ++i)
-        codes[i] = static_cast<Code>(__builtin_bit_cast(int32_t, x[i] * factor + kRounder));
+    // A lane for each block, so that one division serves them all.
+    for (Size first = start; first < end; first += kLanes) {
+      const Size count = min<Size>(kLanes, end - first);
+      Ints tops[kLanes] = {}, top{};  // As integers, NaN is the largest.
+      for (Size b = 0; b < count; ++b)
+        for (Size i = 0; i < kBlock; i += kLanes)
+          tops[b] = max(tops[b], (Ints)magnitude(load(x + (first + b) * kBlock + i)));
+      for (Size i = 0; i < kLanes; i += 4) {
+        Ints parts[4];
+        load_transposed(reinterpret_cast<const int32_t*>(tops) + i, sizeof(Ints), parts);
+        for (const Ints& part : parts) top = max(top, part);
+      }
+      const auto largest = (Floats)top;
+      store(all_scales + first, largest / kMost, count);
+      float factors[kLanes];
+      store(factors, largest < 1e-30F ? Floats{} : kMost / largest);
+      for (Size b = 0; b < count; ++b) {
+        const Size at = (first + b) * kBlock;
+        for (Size i = at; i < at + kBlock; ++i)
+          codes[i] = static_cast<Code>(__builtin_bit_cast(int32_t, x[i] * factors[b] + kRounder));
+      }
     }
   });
   return nullptr;

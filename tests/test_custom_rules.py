@@ -26,6 +26,15 @@ def test_a_registered_rule_is_used():
     assert relative_error(pullback({"y": dy})["x"], expected) < 1e-5
 
 
+def test_a_rule_for_an_activation_is_not_fused_away():
+    onnxtrain.register_gradient("Gelu")(lambda node, dy: [dy])
+    x, w, dy = normal(4, 3), normal(4, 3), normal(4, 3)
+    nodes = [node("Gelu", "w", "h"), node("Mul", "h,x")]
+    module = onnxtrain.Module(graphs.model(nodes, {"x": x}, weights={"w": w}, shapes="static"))
+    module.backward(module.forward({"x": x})[1], {"y": dy})
+    assert relative_error(module.gradients["w"], dy * x) < 1e-6
+
+
 @pytest.mark.parametrize("opset", [13, 22])
 def test_a_rule_for_a_function_replaces_that_of_its_body(opset, tmp_path):
     x, w, dy = normal(4, 3), normal(3), normal(4, 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 
 from benchmarks.inputs.widening import widen
 from examples import resnet18
@@ -20,8 +20,9 @@ _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
 def smol(target, precision="int4"):
-    original = snapshot_download(SMOL, allow_patterns=["*.safetensors", "tok*", "*config.json"])
-    convert.build(Path(original), target, precision)
+    names = ["model.safetensors", "tokenizer.json", "tokenizer_config.json", "config.json"]
+    files = [hf_hub_download(SMOL, name) for name in [*names, "generation_config.json"]]
+    convert.build(Path(files[0]).parent, target, precision)
 
 
 def smol_fp32(target):

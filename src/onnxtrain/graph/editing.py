@@ -45,7 +45,8 @@ def stand_ins(node: ir.Node, build: Rewrite, opset: int) -> list[ir.Node]:
         results.append(tensor.value)
     fresh = set(builder.nodes)
     given = {value for new in fresh for value in reads(new) if value.producer() not in fresh}
-    needed = nodes_for(results, given)
+    # An expansion's own order is what lets each band go before the next is made.
+    needed = nodes_for(results, given, pace=builder.nodes if node.domain == INTERNAL else ())
     detach(fresh.difference(needed))
     for new in needed:
         new.name = f"{node.name or node.op_type}/{new.name}"

@@ -45,9 +45,9 @@ def _shapes(node: Node) -> Shapes:
     return [(x.dtype, (*rows, matrix[0 if node.attribute("transB") else 1]))]
 
 
-LINEAR = define(
-    "Linear",
-    _expansion,
-    _shapes,
-    scratch=lambda node: (0, _ROUNDED_BYTES if node.attribute("int8") else 0),
-)
+def _scratch(node: Node) -> tuple[int, float]:
+    """`x` rounded, or else perhaps transposed."""
+    return 0, _ROUNDED_BYTES if node.attribute("int8") else node.attribute("transA", 0)
+
+
+LINEAR = define("Linear", _expansion, _shapes, scratch=_scratch)

@@ -143,6 +143,8 @@ class Footprint:
             sizes.alike(seed, value)
         saved = set(map(name_of, template.saved))
         passes = [self._held(template.forward.graph, template.graph.inputs, saved)]
+        if template.scoring is not template.forward:
+            passes.append(self._held(template.scoring.graph, template.graph.inputs, set()))
         if backward := template.backward():
             passes.append(self._held(backward.loaded.graph, seeds.values(), set()))
         return passes

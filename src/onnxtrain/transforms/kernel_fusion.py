@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxtrain.graph import editing
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.libraries import RULED
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 from onnxtrain.ops import activation
 from onnxtrain.ops.attention import ATTENTION
@@ -18,9 +19,14 @@ def fuse_for_kernels(model: ir.Model) -> None:
     graph, opset = model.graph, editing.opset_of(model)
     for node in list(graph):
         fusion = _FUSIONS.get(operator_of(node))
-        if build := fusion and fusion(view_of(node)):
+        if fusion and not _has_users_rule(node) and (build := fusion(view_of(node))):
             editing.rewrite(node, build, opset)
     editing.prune(graph)
+
+
+def _has_users_rule(node: ir.Node) -> bool:
+    """Fusing the node with one before it would pass over that rule."""
+    return not RULED.isdisjoint(map(operator_of, [node, *node.predecessors()]))
 
 
 def _gated_activation(product: Node) -> editing.Rewrite | None:
