@@ -1,4 +1,5 @@
-// Causal attention over unpadded tokens. A task is one query head of one row.
+// Attention: causal over unpadded tokens, or dense over padded rows. A task is one query head of
+// one row.
 //
 // It takes a few queries at a time against all the keys that they see, so only those scores exist.
 // The backward pass computes them again.
@@ -8,6 +9,7 @@
 namespace {
 
 enum Input : uint8_t { kQ, kK, kV, kSlots, kOwners, kCosines, kSines, kDy };
+enum DenseInput : uint8_t { kBias = 3, kDenseDy };
 
 constexpr Size kQueries = 24;
 
@@ -21,16 +23,21 @@ struct Heads {
 
 // A row computes the tokens that it owns, which are its last. It shares those before them.
 struct Row {
-  const int64_t* slots;
+  const int64_t* slots;  // Null if its tokens simply follow each other.
   Size first_token, first_query, length;
   Size before;  // The sum of the earlier rows' lengths.
-  Size token(Size position) const { return slots[2 * position + 1]; }
+  Size token(Size position) const {
+    return slots ? slots[2 * position + 1] : first_token + position;
+  }
 };
 
 struct Problem {
   Heads<const float> q, k, v;
   Size heads = 0, key_heads = 0, width = 0, padded = 0, window = 0;
   float scale = 1;
+  bool causal = true;
+  const float* bias = nullptr;
+  Size bias_steps[4] = {};  // For rows, heads, queries and keys. Zero where it is broadcast.
   const float *cosines = nullptr, *sines = nullptr;
   Size pairs = 0;
   bool interleaved = false;
@@ -136,6 +143,38 @@ Error read(const Call& call, Row* rows, Problem& p) {
   return read_rotation(call, p);
 }
 
+// `rows` has room for each row of q.
+Error read_dense(const Call& call, Row* rows, Problem& p) {
+  const Tensor q = call.input(kQ), k = call.input(kK), v = call.input(kV), bias = call.input(kBias);
+  REQUIRE(q.is<float>() && q.rank == 4, "q must be float32, of shape [rows, length, heads, width]");
+  REQUIRE(k.is_like(q) && v.is_like(q), "k and v must be like q");
+  REQUIRE(rows, kNoMemory);
+  const Size length = q.shape[1];
+  p.causal = false;
+  p.scale = call.real("scale", 1);
+  p.heads = p.key_heads = q.shape[2];
+  p.width = q.width();
+  p.padded = round_up(p.width, kLanes);
+  p.q = p.k = p.v = {q.as<float>(), p.heads * p.width, p.width};
+  p.k.data = k.as<float>();
+  p.v.data = v.as<float>();
+  p.rows = rows;
+  if (q.size() == 0) return nullptr;
+  p.longest = length;
+  for (; p.row_count < q.shape[0]; p.places += length)
+    rows[p.row_count++] = {nullptr, p.places, 0, length, p.places};
+  if (!bias.given) return nullptr;
+  REQUIRE(bias.is<float>() && bias.rank == 4, "the bias must be float32, with four axes");
+  const Size scores[] = {q.shape[0], p.heads, length, length};
+  for (Size axis = 3, step = 1; axis >= 0; step *= bias.shape[axis--]) {
+    REQUIRE(bias.shape[axis] == 1 || bias.shape[axis] == scores[axis],
+            "the bias does not broadcast to the scores");
+    p.bias_steps[axis] = bias.shape[axis] == 1 ? 0 : step;
+  }
+  p.bias = bias.as<float>();
+  return nullptr;
+}
+
 // One task's operands, in a thread's own memory. A head's vectors are padded with zeros.
 class Task {
  public:
@@ -226,10 +265,21 @@ class Task {
 
   Size first_seen(Size query) const { return p_.window ? max<Size>(0, query + 1 - p_.window) : 0; }
 
+  void add_bias(Size query, float* __restrict scores) const {
+    const Size* steps = p_.bias_steps;
+    const float* bias =
+        p_.bias + (&row_ - p_.rows) * steps[0] + head_ * steps[1] + query * steps[2];
+    if (steps[3]) {
+      for (Size j = 0; j < seen_; ++j) scores[j] += bias[j];
+    } else {
+      for (Size j = 0; j < seen_; ++j) scores[j] += *bias;
+    }
+  }
+
   void find_probabilities(Size first) {
     count_ = min(kQueries, row_.length - first);
     start_ = first_seen(first) / kLanes * kLanes;
-    seen_ = first + count_ - start_;
+    seen_ = p_.causal ? first + count_ - start_ : row_.length;
     for (Size i = 0; i < count_; ++i)
       p_.rotate(p_.q.at(row_.token(first + i), head_), first + i, 1, queries_ + i * p_.padded);
     scale_by(queries_, count_ * p_.padded, p_.scale);
@@ -238,7 +288,9 @@ class Task {
     for (Size i = 0; i < count_; ++i) {
       float* scores = scores_ + i * span_;
       for (Size j = 0; j < first_seen(first + i) - start_; ++j) scores[j] = -kInfinity;
-      for (Size j = first + i + 1 - start_; j < whole; ++j) scores[j] = -kInfinity;
+      for (Size j = p_.causal ? first + i + 1 - start_ : seen_; j < whole; ++j)
+        scores[j] = -kInfinity;
+      if (p_.bias) add_bias(first + i, scores);
       scale_by(scores, whole, 1 / exponentiate(scores, whole, largest_of(scores, whole)));
     }
   }
@@ -311,6 +363,22 @@ class Partials {
   Scratch<float> memory_;
 };
 
+Error gradients(const Call& call, const Problem& p, Size tokens, Heads<const float> dy,
+                Heads<float> dq, Heads<float> dk, Heads<float> dv) {
+  const Partials partials(call, p);
+  REQUIRE(partials.exist(), kNoMemory);
+  TRY(for_each_task(call, p, [&](Task& task, Size index) {
+    const Size row = index / p.heads, head = index % p.heads;
+    memset(partials.of(row, head, false), 0, sizeof(float) * 2 * partials.floats(row));
+    task.backward(dy, dq, partials.of(row, head, true), partials.of(row, head, false));
+  }));
+  call.parallel(2 * p.key_heads, [&](Size task, Size /*thread*/) {
+    const bool of_keys = task % 2;
+    partials.add_up(task / 2, of_keys, tokens, of_keys ? dk : dv);
+  });
+  return nullptr;
+}
+
 }  // namespace
 
 Error attention(const Call& call) {
@@ -343,16 +411,30 @@ Error attention_gradient(const Call& call) {
     dk.data = dq.at(0, p.heads);
     dv.data = dk.at(0, p.key_heads);
   }
-  const Partials partials(call, p);
-  REQUIRE(partials.exist(), kNoMemory);
-  TRY(for_each_task(call, p, [&](Task& task, Size index) {
-    const Size row = index / p.heads, head = index % p.heads;
-    memset(partials.of(row, head, false), 0, sizeof(float) * 2 * partials.floats(row));
-    task.backward(dy, dq, partials.of(row, head, true), partials.of(row, head, false));
-  }));
-  call.parallel(2 * p.key_heads, [&](Size task, Size /*thread*/) {
-    const bool of_keys = task % 2;
-    partials.add_up(task / 2, of_keys, q.rows(), of_keys ? dk : dv);
-  });
-  return nullptr;
+  return gradients(call, p, q.rows(), dy, dq, dk, dv);
+}
+
+Error dense_attention(const Call& call) {
+  const Tensor q = call.input(kQ);
+  const Scratch<Row> rows(call, q.size() ? q.shape[0] : 0);
+  Problem p;
+  TRY(read_dense(call, rows.data, p));
+  Heads<float> y = {nullptr, p.q.stride, p.width};
+  TRY(call.output(0, q, y.data));
+  if (q.size() == 0) return nullptr;
+  return for_each_task(call, p, [&](Task& task, Size /*index*/) { task.forward(y); });
+}
+
+Error dense_attention_gradient(const Call& call) {
+  const Tensor q = call.input(kQ), upstream = call.input(kDenseDy);
+  const Scratch<Row> rows(call, q.size() ? q.shape[0] : 0);
+  Problem p;
+  TRY(read_dense(call, rows.data, p));
+  REQUIRE(upstream.is_like(q), "dy must be like the output");
+  Heads<float> dq = {nullptr, p.q.stride, p.width}, dk = dq, dv = dq;
+  TRY(call.output(0, q, dq.data));
+  TRY(call.output(1, q, dk.data));
+  TRY(call.output(2, q, dv.data));
+  if (q.size() == 0) return nullptr;
+  return gradients(call, p, p.places, {upstream.as<float>(), p.q.stride, p.width}, dq, dk, dv);
 }

@@ -22,6 +22,8 @@ Operator operators[] = {
     {"LinearCrossEntropy", linear_cross_entropy, 6, 2},
     {"CausalAttention", attention, 7, 1},
     {"CausalAttentionGradient", attention_gradient, 8, 3},
+    {"DenseAttention", dense_attention, 4, 1},
+    {"DenseAttentionGradient", dense_attention_gradient, 5, 3},
     {"Activation", activation, 2, 1},
     {"ActivationGradient", activation_gradient, 3, 2},
     {"Norm", norm, 3, 1},

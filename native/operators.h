@@ -9,6 +9,8 @@ Error linear(const Call& call);
 Error linear_cross_entropy(const Call& call);
 Error attention(const Call& call);
 Error attention_gradient(const Call& call);
+Error dense_attention(const Call& call);
+Error dense_attention_gradient(const Call& call);
 Error activation(const Call& call);
 Error activation_gradient(const Call& call);
 Error norm(const Call& call);

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels.calls import NOT_FINITE, Draws, attention, attention_gradient, spoilt
+from kernels.calls import NOT_FINITE, Draws, attention, attention_gradient, dense_attention, spoilt
 from kernels.running import assert_like_expansion, on_each_set
 
 ROWS = {
@@ -30,6 +30,25 @@ def test_forms(rows, seed):
     rotary = {"pairs": [0, width // 2, width // 4][seed % 3], "interleaved": seed // 3}
     window = draw.pick(0, 0, 1, 3, 16, 30, 1000)
     check(draw, attention(draw, *ROWS[rows], width, heads, fused=seed % 2, window=window, **rotary))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_dense_forms(seed):
+    draw = Draws(seed)
+    rows, length, heads = draw.pick(1, 3), draw.pick(2, 7, 24, 53), draw.pick(1, 4)
+    bias = (
+        [draw.pick(1, size, size) for size in (rows, heads, length, length)] if seed % 4 else None
+    )
+    shape = rows, length, heads, draw.pick(5, 8, 34)
+    for gradient in (False, True):
+        assert_like_expansion(dense_attention(draw, shape, bias, gradient))
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 2, 4), (2, 0, 2, 4)])
+def test_no_dense_tokens(shape):
+    for gradient in (False, True):
+        for outputs in on_each_set(dense_attention(Draws(0), shape, None, gradient)):
+            assert {y.shape for y in outputs} == {shape}
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -30,8 +30,9 @@ ACTIVATION, D_ACTIVATION = (calls.activation(_DRAW, (3, 5), True, d, curve=0) fo
 NORM, D_NORM = (calls.norm(_DRAW, (3, 5), 1, gradients) for gradients in (0, 3))
 NARROW, NARROW_16 = (calls.narrow(floats(3, 32), bits) for bits in (8, 16))
 WIDEN = calls.widen(np.ones((3, 32), np.int8), floats(3, 1))
+DENSE, D_DENSE = (calls.dense_attention(_DRAW, (2, 3, 2, 4), (2, 1, 1, 3), d) for d in (0, 1))
 VALID = [LINEAR, CODES, HEAD, FLOAT_HEAD, ATTENTION, FUSED, D_ATTENTION, D_FUSED]
-VALID += [ACTIVATION, D_ACTIVATION, NORM, D_NORM, NARROW, NARROW_16, WIDEN]
+VALID += [ACTIVATION, D_ACTIVATION, NORM, D_NORM, NARROW, NARROW_16, WIDEN, DENSE, D_DENSE]
 
 # What an error calls an input, where that is not its name.
 WORDS = {
@@ -124,6 +125,7 @@ WRONG = {
         ATTENTION.having(sines=floats(3, 2)),
     ],
     "longer than the rotary tables": [ATTENTION.having(cosines=floats(3, 2), sines=floats(3, 2))],
+    "does not broadcast": [call.having(bias=floats(2, 1, 1, 2)) for call in (DENSE, D_DENSE)],
     "dy must be": [call.having(dy=floats(1, 5, 3)) for call in (D_FUSED, D_ACTIVATION, D_NORM)],
     "curve is not known": [call.having(curve=n) for call in VALID[8:10] for n in (-1, 3, 256)],
     "the factor must be": [call.having(factor=floats(5)) for call in (ACTIVATION, D_ACTIVATION)],

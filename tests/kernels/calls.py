@@ -117,6 +117,14 @@ def attention_gradient(draw, call):
     return Call("CausalAttentionGradient", call.inputs | {"dy": dy}, call.attributes, outputs)
 
 
+def dense_attention(draw, shape, bias=None, gradient=False):
+    inputs = {name: draw.normal(*shape) for name in "qkv"} | {"bias": bias and draw.normal(*bias)}
+    if not gradient:
+        return Call("DenseAttention", inputs, {"scale": 0.3})
+    inputs["dy"] = draw.normal(*shape)
+    return Call("DenseAttentionGradient", inputs, {"scale": 0.3}, ("dq", "dk", "dv"))
+
+
 def activation(draw, shape, gated, gradient=False, **attributes):
     inputs = {"x": 3 * draw.normal(*shape), "factor": draw.normal(*shape) if gated else None}
     if not gradient:

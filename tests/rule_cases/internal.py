@@ -31,7 +31,23 @@ def _attention(q, k, v, slots, owners):
     return _pick(y.transpose(1, 2).flatten(2), owners)
 
 
+def _dense_attention(q, k, v):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.tensor(_BIAS)).transpose(
+        1, 2
+    )
+
+
+_BIAS = np.linspace(-2, 2, 10, dtype=np.float32).reshape(2, 1, 1, 5)
+
 CASES = [
+    Case(
+        "onnxtrain.DenseAttention",
+        [*(normal(2, 5, 3, 4) for _ in "qkv"), Const(_BIAS)],
+        {"scale": 0.5},
+        reference=_dense_attention,
+        declarations=("static", "dynamic"),
+    ),
     Case(
         "onnxtrain.Activation",
         [normal(2, 3, 5), normal(2, 3, 5)],

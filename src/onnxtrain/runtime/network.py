@@ -140,12 +140,12 @@ class Network:
         self.inputs = [value for value in graph.inputs if value.name not in state]
         self.output_names = [name_of(value) for value in graph.outputs]
         dropouts, updates = modes.for_training(model, set(self.buffers)) if training else (0, {})
-        if self.compute.fuses:
-            fuse_for_kernels(model)
         wrt = [
             *look_up(self.parameters, graph.inputs, "weight"),
             *differentiable(self._upstream, self.inputs, "input"),
         ]
+        if self.compute.fuses:
+            fuse_for_kernels(model, wrt)
         fed = [value for value in graph.inputs if value.name not in self.parameters]
         program = Program(model, fed, [*graph.outputs, *updates.values()], wrt, self.compute)
         program.require_gradients(wrt)

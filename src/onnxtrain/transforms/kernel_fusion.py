@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
+from onnxtrain.autodiff.driver import varying
 from onnxtrain.graph import editing
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.libraries import RULED
@@ -13,12 +15,19 @@ from onnxtrain.ops import activation
 from onnxtrain.ops.attention import ATTENTION
 from onnxtrain.ops.registry import is_plain, view_of
 from onnxtrain.transforms import packing
+from onnxtrain.transforms.written_out_attention import written_out_attention
 
 
-def fuse_for_kernels(model: ir.Model) -> None:
+def fuse_for_kernels(model: ir.Model, wrt: Collection[ir.Value]) -> None:
     graph, opset = model.graph, editing.opset_of(model)
+    live = {value.name for value in varying(graph, wrt)}
+    fusions: dict[str, Callable[[Node], editing.Rewrite | None]] = {
+        "Mul": _gated_activation,
+        "Transpose": functools.partial(written_out_attention, live),
+        packing.COLLECT: _unpadded_attention,
+    }
     for node in list(graph):
-        fusion = _FUSIONS.get(operator_of(node))
+        fusion = fusions.get(operator_of(node))
         if fusion and not _has_users_rule(node) and (build := fusion(view_of(node))):
             editing.rewrite(node, build, opset)
     editing.prune(graph)
@@ -82,6 +91,3 @@ def _attend(source: ir.Node, collect: Node) -> list[Tensor]:
         window=max(node.attribute("local_window_size", -1), 0),
         interleaved=node.attribute("rotary_interleaved", 0),
     )
-
-
-_FUSIONS = {"Mul": _gated_activation, packing.COLLECT: _unpadded_attention}

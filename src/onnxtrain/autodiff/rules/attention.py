@@ -25,6 +25,7 @@ from onnxtrain.graph.walk import INTERNAL, MICROSOFT, made_by, operator_of
 from onnxtrain.ops import attention_blocks as blocks
 from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
 from onnxtrain.ops.attention_blocks import Operands
+from onnxtrain.ops.dense_attention import DENSE_ATTENTION, DENSE_ATTENTION_GRADIENT
 
 _GROUPED, _MULTI_HEAD = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.MultiHeadAttention"
 _PROJECTING, _STANDARD = f"{MICROSOFT}.Attention", "Attention"
@@ -64,6 +65,12 @@ def causal_attention(node: Node, dy: Tensor) -> Gradients:
     inputs = [*map(node.optional, range(7)), dy]
     count = 3 if node.optional(1) else 1
     return node.builder.emit(ATTENTION_GRADIENT, inputs, count, **node.attributes)
+
+
+@gradient(DENSE_ATTENTION)
+def dense_attention(node: Node, dy: Tensor) -> Gradients:
+    inputs = [*map(node.optional, range(4)), dy]
+    return node.builder.emit(DENSE_ATTENTION_GRADIENT, inputs, 3, **node.attributes)
 
 
 @formula(_GROUPED, keep_kernel=True, settings=[7, 8, 12, 13])

@@ -47,12 +47,12 @@ class CausalLM:
         self.gradients: dict[str, Array] = {}
         model = self.tuning.training_model(self.parameters)
         self._graph = graph = training_graph.build(model, set(self.parameters), pack=pack)
-        if compute.fuses:
-            fuse_for_kernels(graph.model)
         self.vocabulary, self.padded_because = graph.vocabulary, graph.padded_because
         self._hidden = name_of(graph.hidden)
         self._caches = [name_of(value) for value in graph.inputs if value.name in decoder.caches]
         weights = [value for value in graph.model.graph.inputs if value.name in self.parameters]
+        if compute.fuses:
+            fuse_for_kernels(graph.model, weights)
         self.program = Program(graph.model, graph.inputs, [graph.hidden], weights, compute)
         """Everything before the head."""
         self._trains_body = graph.hidden in self.program.reached
