@@ -48,8 +48,8 @@ test-core:
 		hypothesis pytest pytest-xdist
 	CORE_ONLY=1 $(CORE)/bin/python -m pytest -q --numprocesses 2 $(CORE_TESTS)
 
-CPP := $(wildcard native/* benchmarks/*.cpp tests/kernels/*.cpp tests/kernels/*/*.h)
-API_CHECK := tests/kernels/same_api.cpp
+CPP := $(wildcard native/* benchmarks/*.cpp tests/kernel_checks/*.cpp tests/kernel_checks/*/*.h)
+API_CHECK := tests/kernel_checks/same_api.cpp
 API := $(TOOLS)/include/onnxruntime/core/session
 X86 := $(filter x86_64,$(shell uname -m))
 TIDY := $(BIN)/clang-tidy --quiet
@@ -65,7 +65,7 @@ lint: $(READY)
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(TIDY) $(filter-out %.h $(API_CHECK),$(CPP)) $(TIDY_FLAGS) $(if $(X86),-DISA_AVX2 -mavx2 -mfma)
 	$(TIDY) native/adamw.cpp $(TIDY_FLAGS)
-	$(if $(X86),$(TIDY) native/adamw.cpp $(TIDY_FLAGS) -DISA_AVX512VNNI -Itests/kernels/stand_in)
+	$(if $(X86),$(TIDY) native/adamw.cpp $(TIDY_FLAGS) -DISA_AVX512VNNI -Itests/kernel_checks/stand_in)
 	$(if $(wildcard $(API)),$(TIDY) $(API_CHECK) $(TIDY_FLAGS) -isystem $(API))
 
 demo: $(READY)

@@ -14,7 +14,11 @@ def compiled(folder, header):
     _, theirs = installed("include/onnxruntime/core/session/onnxruntime_c_api.h")
     (folder / "ort.h").write_text(header, encoding="utf-8")
     command = [sys.executable, "-m", "ziglang", "c++", "-std=c++20", "-c", "-o", folder / "api.o"]
-    command += [f"-I{folder}", f"-I{theirs.parent}", ROOT / "tests" / "kernels" / "same_api.cpp"]
+    command += [
+        f"-I{folder}",
+        f"-I{theirs.parent}",
+        ROOT / "tests" / "kernel_checks" / "same_api.cpp",
+    ]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -24,7 +28,7 @@ def test_the_headers_agree(tmp_path):
 
 
 def test_every_constant_and_field_is_compared():
-    checks = (ROOT / "tests" / "kernels" / "same_api.cpp").read_text(encoding="utf-8")
+    checks = (ROOT / "tests" / "kernel_checks" / "same_api.cpp").read_text(encoding="utf-8")
     fields = re.findall(r"(\w+)(?:\)\(|\[|[,;] ?(?=[A-Z\n]))", OURS[OURS.index("struct ApiBase") :])
     names = {*re.findall(r"\bk[A-Z]\w+", OURS), *fields} - {"size_t"}
     assert len(names) > 25

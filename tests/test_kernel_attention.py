@@ -2,8 +2,15 @@
 
 import numpy as np
 import pytest
-from kernels.calls import NOT_FINITE, Draws, attention, attention_gradient, dense_attention, spoilt
-from kernels.running import assert_like_expansion, on_each_set
+from kernel_checks.calls import (
+    NOT_FINITE,
+    Draws,
+    attention,
+    attention_gradient,
+    dense_attention,
+    spoilt,
+)
+from kernel_checks.running import assert_like_expansion, on_each_set
 
 ROWS = {
     "one token": ([1], [0]),

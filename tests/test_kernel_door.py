@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from kernels import calls
-from kernels.calls import Draws, spoilt
-from kernels.running import LIBRARIES, by_kernel
+from kernel_checks import calls
+from kernel_checks.calls import Draws, spoilt
+from kernel_checks.running import LIBRARIES, by_kernel
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from onnxtrain.ops.registry import OPERATORS

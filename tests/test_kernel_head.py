@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from kernels import model
-from kernels.calls import NOT_FINITE, Draws, head, spoilt
-from kernels.running import TOLERANCE, assert_close, by_expansion, on_each_set
+from kernel_checks import model
+from kernel_checks.calls import NOT_FINITE, Draws, head, spoilt
+from kernel_checks.running import TOLERANCE, assert_close, by_expansion, on_each_set
 
 ROUNDING = 0.08
 """As for `Linear`, since these logits are of about unit size."""

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from kernels import model
-from kernels.calls import NOT_FINITE, Draws, dressed_linear, linear, spoilt
-from kernels.running import TOLERANCE, assert_close, by_expansion, on_each_set
+from kernel_checks import model
+from kernel_checks.calls import NOT_FINITE, Draws, dressed_linear, linear, spoilt
+from kernel_checks.running import TOLERANCE, assert_close, by_expansion, on_each_set
 
 ROUNDING = 0.08
 """Of one element in int8: six times the deviation that steps of 1/32 and 1/63 of the RMS give."""

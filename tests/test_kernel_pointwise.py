@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from kernels.calls import NOT_FINITE, Draws, activation, narrow, norm, spoilt, widen
-from kernels.running import (
+from kernel_checks.calls import NOT_FINITE, Draws, activation, narrow, norm, spoilt, widen
+from kernel_checks.running import (
     LIBRARIES,
     assert_close,
     assert_like_expansion,

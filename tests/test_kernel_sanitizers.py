@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from kernels.running import OTHER_BUILDS
+from kernel_checks.running import OTHER_BUILDS
 from tools import ROOT, lacking
 
 import hatch_build
@@ -18,7 +18,7 @@ from onnxtrain.ops import library
 
 pytestmark = pytest.mark.slow
 
-HELPERS = ROOT / "tests" / "kernels"
+HELPERS = ROOT / "tests" / "kernel_checks"
 TESTS = [
     f"tests/test_kernel_{name}.py" for name in ("linear", "head", "attention", "pointwise", "door")
 ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernels.running import Call
+from kernel_checks.running import Call
 
 NOT_FINITE = [np.nan, np.inf, -np.inf]
 SIZES = [1, 2, 3, 5, 8, 15, 16, 17, 25, 31, 32, 33, 47, 49, 64, 97, 130]
