@@ -40,7 +40,7 @@ test-all: $(READY) tools
 # The core alone, on the newest Python and the oldest onnxruntime that are supported.
 CORE := $(TOOLS)-core
 CORE_TESTS := $(foreach name,arrays attention_blocks blockers compat control module onnx_node_cases \
-	opsets rules stored_formats strangers versions,tests/test_$(name).py)
+	opsets rules stored_formats strangers versions,$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 test-core:
 	test -d $(CORE) || $(CONDA) --prefix $(abspath $(CORE)) python=3.13 pip
@@ -48,8 +48,8 @@ test-core:
 		hypothesis pytest pytest-xdist
 	CORE_ONLY=1 $(CORE)/bin/python -m pytest -q --numprocesses 2 $(CORE_TESTS)
 
-CPP := $(wildcard native/* benchmarks/*.cpp tests/kernel_checks/*.cpp tests/kernel_checks/*/*.h)
-API_CHECK := tests/kernel_checks/same_api.cpp
+CPP := $(wildcard native/* benchmarks/*.cpp tests/helpers/kernel_checks/*.cpp tests/helpers/kernel_checks/*/*.h)
+API_CHECK := tests/helpers/kernel_checks/same_api.cpp
 API := $(TOOLS)/include/onnxruntime/core/session
 X86 := $(filter x86_64,$(shell uname -m))
 TIDY := $(BIN)/clang-tidy --quiet
@@ -65,7 +65,7 @@ lint: $(READY)
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(TIDY) $(filter-out %.h $(API_CHECK),$(CPP)) $(TIDY_FLAGS) $(if $(X86),-DISA_AVX2 -mavx2 -mfma)
 	$(TIDY) native/adamw.cpp $(TIDY_FLAGS)
-	$(if $(X86),$(TIDY) native/adamw.cpp $(TIDY_FLAGS) -DISA_AVX512VNNI -Itests/kernel_checks/stand_in)
+	$(if $(X86),$(TIDY) native/adamw.cpp $(TIDY_FLAGS) -DISA_AVX512VNNI -Itests/helpers/kernel_checks/stand_in)
 	$(if $(wildcard $(API)),$(TIDY) $(API_CHECK) $(TIDY_FLAGS) -isystem $(API))
 
 demo: $(READY)

@@ -35,7 +35,7 @@ def prepare(folder, layers=_LAYERS):
     import torch
     import transformers
 
-    from tests import reference, tiny_models
+    from tests.helpers import reference, tiny_models
 
     sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
     sizes |= {"num_hidden_layers": layers, "num_attention_heads": 9, "num_key_value_heads": 3}

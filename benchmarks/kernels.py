@@ -19,11 +19,11 @@ from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.machine import cores
 from onnxtrain.ops import library
 from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
-from onnxtrain.ops.cross_entropy import CROSS_ENTROPY
+from onnxtrain.ops.cross_entropy import LINEAR_CROSS_ENTROPY
 from onnxtrain.ops.linear import LINEAR
+from onnxtrain.passes.unpadding import map_tokens
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import CPU
-from onnxtrain.transforms.packing import map_tokens
 
 ROWS, LENGTH, WIDTH, INNER, VOCABULARY, RANK = 2, 256, 576, 1536, 49152, 16
 HEADS, KEY_HEADS = 9, 3
@@ -57,13 +57,13 @@ def cases():
     yield "Float weight: its gradient", True, layer, (LINEAR, [x, dy], 1, {"transA": 1})
     weights, sizes = quantized(VOCABULARY, WIDTH)
     head = [x, *weights, None, None, random.integers(0, VOCABULARY, TOKENS)]
-    node = CROSS_ENTROPY, head, 2, sizes | {"transB": 1}
+    node = LINEAR_CROSS_ENTROPY, head, 2, sizes | {"transB": 1}
     yield "Head, loss and gradient", True, 2 * TOKENS * WIDTH * VOCABULARY, node
     thin = TOKENS * INNER * RANK
     yield "LoRA's A", False, thin, (LINEAR, [dy, normal(RANK, INNER)], 1, {"transB": 1})
     yield "LoRA: the gradient of A", False, thin, (LINEAR, [low, dy], 1, {"transA": 1})
     yield "LoRA: the gradient of B", False, thin, (LINEAR, [dy, low], 1, {"transA": 1})
-    maps = list(map_tokens([np.arange(LENGTH)] * ROWS, share=False).feeds.values())[:2]
+    maps = list(map_tokens([np.arange(LENGTH)] * ROWS, share_prefixes=False).feeds.values())[:2]
     fused = normal(1, TOKENS, WIDTH // HEADS * (HEADS + 2 * KEY_HEADS))
     inputs = [fused, None, None, *maps, normal(LENGTH, 32), normal(LENGTH, 32)]
     heads = {"num_heads": HEADS, "kv_num_heads": KEY_HEADS, "scale": 0.125}

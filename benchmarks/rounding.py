@@ -9,34 +9,33 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxtrain import AdamW, LoRA
+from onnxtrain import AdamW
 from onnxtrain.arrays import clear
-from onnxtrain.runtime.compute import Compute
-from onnxtrain.tasks.language import task
-from onnxtrain.tasks.language.causal_lm import CausalLM
-from onnxtrain.tasks.language.decoder import Decoder
-from onnxtrain.tasks.model_folder import ModelFolder
-from onnxtrain.tasks.observer import Observer
-from onnxtrain.tasks.settings import Settings
+from onnxtrain.jobs.resolving import training_task
+from onnxtrain.jobs.settings import Settings
+from onnxtrain.models.folder import ModelFolder
+from onnxtrain.observer import Observer
+from onnxtrain.training.step import Strategy
 
 BATCH, STEPS = 8, 20
 
 
-def gradient(model, rows):
-    clear(model.gradients.values())
-    model.accumulate(rows)
-    return np.concatenate([each.ravel() for each in model.gradients.values()], dtype=np.float64)
+def gradient(strategy, rows):
+    clear(strategy.gradients.values())
+    strategy.accumulate(rows, 0)
+    return np.concatenate([each.ravel() for each in strategy.gradients.values()], dtype=np.float64)
+
+
+def opened(folder, data, precision):
+    settings = Settings(model=folder, data=data, valid="none", precision=precision)
+    source, strategy = ModelFolder.at(Path(folder)), Strategy()
+    strategy.adopt(training_task(settings, None, source, datetime.date.today(), Observer())[1])
+    return strategy
 
 
 def main(folder, data):
-    decoder = Decoder(ModelFolder.at(Path(folder)))
-    exact, rounded = (
-        CausalLM(decoder, lora=LoRA(), compute=Compute.named("cpu", precision))
-        for precision in ("fp32", "int8")
-    )
-    settings = task.with_defaults(Settings(model=folder, data=data, valid="none"), decoder)
-    today = datetime.date.today()
-    rows = task.corpus_for(settings, decoder, exact.vocabulary, today, Observer()).train
+    exact, rounded = (opened(folder, data, precision) for precision in ("fp32", "int8"))
+    rows = exact.learner.corpus.train
     optimizer, cosines = AdamW(exact, lr=2e-4, weight_decay=0), []
     for step in range(STEPS):
         batch = [rows[step * BATCH + index] for index in range(BATCH)]

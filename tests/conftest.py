@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import logging
 import sys
@@ -9,11 +10,16 @@ import pytest
 import tiny_models
 from rule_cases.case import reseed
 
+import onnxtrain.runtime.mode  # noqa: F401 (It registers the last rules.)
 from onnxtrain.autodiff.registry import RULES
 from onnxtrain.cli.main import main
 from onnxtrain.graph.libraries import RULED
 
 logging.disable(logging.INFO)  # The builder logs every node that it quantizes.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would walk through all of PyTorch.
 
 
 @pytest.fixture(autouse=True)

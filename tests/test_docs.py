@@ -1,6 +1,7 @@
 """The manual's examples run, and its list of public names is the package's."""
 
 import importlib
+import inspect
 import re
 import runpy
 import shlex
@@ -13,13 +14,17 @@ import pytest
 import typer
 
 import onnxtrain
+from onnxtrain import jobs
+from onnxtrain.jobs.settings import Settings
 from onnxtrain import versions
 from onnxtrain.cli.main import app
+from tests.tasks.test_classify import export
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 API = (DOCS / "api.md").read_text("utf-8")
 MODULES = re.findall(r"^\| \[?`(onnxtrain\.[\w.]+)`.*\| (.*) \|", API, re.MULTILINE)
-PAGES = {path: path.read_text("utf-8") for path in [DOCS.parent / "README.md", *DOCS.glob("*.md")]}
+PAGES = {path: path.read_text("utf-8") for path in [*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")]}
+X = {"x": np.ones((4, 5), np.float32)}
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -30,7 +35,7 @@ def blocks(text, language):
 def test_the_public_names_are_the_documented_ones():
     table = API.partition("| Name | Purpose |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == sorted(onnxtrain.__all__)
-    assert len(MODULES) == 9
+    assert len(MODULES) == 10
     for module, names in MODULES:
         assert sorted(re.findall(r"\w+", names)) == sorted(importlib.import_module(module).__all__)
 
@@ -64,38 +69,91 @@ def test_the_versions_are_the_checked_ones():
         assert f"| {package} | `{versions.found(package).wanted}` |" in PAGES[DOCS / "pytorch.md"]
 
 
-@pytest.mark.parametrize("page", ["../README.md", "migrating.md", "pytorch.md"])
-def test_a_pages_examples_train(page, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    export(folder := tmp_path_factory.mktemp("bert"))
+    return folder
+
+
+@pytest.fixture
+def follow(built, encoder, cli, tmp_path, monkeypatch):
+    """Runs a page's examples in order. A local path wins over a Hub name, so tiny models serve."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(machine, "resident_bytes", lambda: 10**8)
+    monkeypatch.setattr(machine, "peak_bytes", lambda: 10**8)
     onnx.save(graphs.mlp()[0], "model.onnx")
-    x = {"x": np.ones((4, 5), np.float32)}
-    names = {"batches": [x | {"labels": np.zeros(4, int)}]}
-    exec("\n".join(blocks(PAGES[(DOCS / page).resolve()], "python")), names)
+    links = {"HuggingFaceTB/SmolLM2-135M-Instruct": built(), "Xenova/all-MiniLM-L6-v2": encoder}
+    for name, target in (links | {"examples": DOCS.parent / "examples"}).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(target)
+
+    def run(page):
+        names = {"batches": [X | {"labels": np.zeros(4, int)}]}
+        for language, code in re.findall(r"```(sh|python)\n(.*?)```", PAGES[page], re.DOTALL):
+            if language == "python":
+                exec(code, names)
+                continue
+            for line in code.replace("\\\n", "").splitlines():
+                program, *words = shlex.split(line, comments=True)
+                if program == "onnxtrain":
+                    cli(*words)
+                    names.setdefault("commands", []).append(words[0])
+                elif words[0] == "examples/spirals.py":
+                    subprocess.run([sys.executable, *words], check=True)
+        return names
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")  # The exporter's.
+@pytest.mark.parametrize(
+    "page", "architecture classify data devices finetune kernels memory operators own-models".split()
+)
+def test_a_pages_commands_run(page, follow):
+    assert follow(DOCS / f"{page}.md")["commands"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", ["../README.md", "migrating.md", "pytorch.md"])
+def test_a_pages_examples_train(page, follow):
+    names = follow((DOCS / page).resolve())
     if page == "pytorch.md":
         assert names["optimizer"].state
     else:
-        assert (graphs.run("tuned.onnx", x)["y"] != graphs.run("model.onnx", x)["y"]).all()
+        assert (graphs.run("tuned.onnx", X)["y"] != graphs.run("model.onnx", X)["y"]).all()
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(graphs.mlp()[0], "model.onnx")
-    exec("\n".join(blocks(API, "python")), {})
-    feeds = {"x": np.ones((4, 5), np.float32)}
-    before, after = (
-        abs(graphs.run(path, feeds)["y"]).max() for path in ("model.onnx", "tuned.onnx")
-    )
+@pytest.mark.filterwarnings("ignore")
+def test_the_examples_of_the_interface_run(follow):
+    assert follow(DOCS / "api.md")["run"].finished
+    before, after = (abs(graphs.run(path, X)["y"]).max() for path in ("model.onnx", "tuned.onnx"))
     assert after < before / 10
-    assert (tmp_path / "passes/backward.onnx").exists()
+    assert Path("passes/backward.onnx").exists()
 
 
-def test_the_example_of_splitting_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(graphs.mlp()[0], "model.onnx")
-    (example,) = blocks(PAGES[DOCS / "splitting.md"], "python")
-    exec(example, names := {})
-    after = graphs.run(names["whole"], {"x": np.ones((4, 5), np.float32)})["y"]
-    assert np.linalg.norm(after) < np.linalg.norm(names["outputs"]["y"])
+@pytest.mark.filterwarnings("ignore")
+def test_the_example_of_splitting_runs(follow):
+    names = follow(DOCS / "splitting.md")
+    assert np.linalg.norm(graphs.run(names["whole"], X)["y"]) < np.linalg.norm(names["outputs"]["y"])
+
+
+def test_the_interface_page_gives_the_real_keywords():
+    owners = [onnxtrain, onnxtrain.Module, onnxtrain.Run, onnxtrain.AdamW]
+    calls = re.findall(r"`(\w+)(\([^`]*\))`", API)
+    known = [(getattr(o, n), given) for n, given in calls for o in owners if hasattr(o, n)]
+    assert len(known) > 20
+    for function, given in known:
+        real = [name for name in inspect.signature(function).parameters if name != "self"]
+        written = re.findall(r"(?:^\(|, )([a-z_]+)(?=[=,)])", given)
+        assert [name for name in real if name in written] == written, (function, given)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_option_of_a_command_is_a_keyword_of_its_function(command):
+    keywords = {*inspect.signature(getattr(jobs, command)).parameters}
+    keywords |= Settings.__annotations__.keys() if command == "finetune" else set()
+    flags = [each.opts[0] for each in COMMANDS[command].params if each.opts[0] != "--json"]
+    assert {flag.strip("-").removeprefix("no-").replace("-", "_") for flag in flags} <= keywords
 
 
 def test_the_table_of_operators_is_current():

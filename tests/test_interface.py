@@ -3,14 +3,14 @@
 import enum
 import importlib
 import inspect
-from pathlib import Path
 
 import typer
-from test_docs import MODULES
+from tools import ROOT
 
 from onnxtrain.cli.main import app
+from tests.test_docs import MODULES
 
-RECORD = Path(__file__).parent / "data/interface.txt"
+RECORD = ROOT / "tests/fixtures/interface.txt"
 ONLY_RETURNED = ("CheckpointState", "Parameter")
 
 

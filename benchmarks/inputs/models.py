@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.inputs.widening import widen
 from examples import resnet18
-from onnxtrain.tasks import convert
-from tests import reference, tiny_models
+from onnxtrain.models import convert
+from tests.helpers import reference, tiny_models
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

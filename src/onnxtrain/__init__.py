@@ -1,48 +1,17 @@
 """Train ONNX models as they were shipped, on the stock onnxruntime.
 
-The names in `__all__` are the public interface. The submodules are private.
+`__init__.pyi` lists the public names. Each is imported on first use, so that `--help` is quick.
 """
 
 from importlib.metadata import version as _version
 
+import lazy_loader as _lazy_loader
+
 from onnxtrain import versions as _versions
 
-# First, since a wrong version may break the imports. Not an error, so that `doctor` can run.
+# A wrong version may break the imports. This is not an error, so that `doctor` can run.
 _versions.warn_about("onnx")
 _versions.warn_about("onnxruntime")
 
-from onnxtrain.autodiff.custom import register_gradient
-from onnxtrain.errors import GradientError, OnnxTrainError
-from onnxtrain.runtime.differentiate import differentiate
-from onnxtrain.runtime.module import Module
-from onnxtrain.runtime.vjp import vjp
-from onnxtrain.training.fit import fit
-from onnxtrain.training.optimizers import SGD, AdamW, clip_grad_norm
-from onnxtrain.training.schedules import Schedule
-from onnxtrain.transforms.joining import join
-from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.objectives import L1, MSE, BCEWithLogits, CrossEntropy
-from onnxtrain.transforms.splitting import split
-
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 __version__ = _version("onnxtrain")
-
-__all__ = [
-    "L1",
-    "MSE",
-    "SGD",
-    "AdamW",
-    "BCEWithLogits",
-    "CrossEntropy",
-    "GradientError",
-    "LoRA",
-    "Module",
-    "OnnxTrainError",
-    "Schedule",
-    "clip_grad_norm",
-    "differentiate",
-    "fit",
-    "join",
-    "register_gradient",
-    "split",
-    "vjp",
-]

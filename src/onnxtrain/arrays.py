@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from onnxtrain.machine import cores
 
 Array = NDArray[Any]
+Feeds = dict[str, Array]
+"""A graph's inputs, by name."""
 Result = TypeVar("Result")
 
 _CHUNK = 1 << 18
@@ -84,13 +86,13 @@ def in_chunks(work: Callable[..., Result], groups: Iterable[Sequence[Array]]) ->
     ]
     threads = max(1, min(cores(), len(chunks) // _FEWEST_CHUNKS))
 
-    def share(thread: int) -> list[Result]:
+    def work_of(thread: int) -> list[Result]:
         start, end = (len(chunks) * each // threads for each in (thread, thread + 1))
         with np.errstate(over="ignore", invalid="ignore"):  # Callers check for finite results.
             return [work(*chunk) for chunk in chunks[start:end]]
 
-    others = [_pool(os.getpid()).submit(share, thread) for thread in range(1, threads)]
-    return share(0) + [result for other in others for result in other.result()]
+    others = [_pool(os.getpid()).submit(work_of, thread) for thread in range(1, threads)]
+    return work_of(0) + [result for other in others for result in other.result()]
 
 
 def clear(arrays: Iterable[Array]) -> None:

@@ -119,3 +119,8 @@ def _flush_entries(folder: Path) -> None:
 def _flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise OnnxTrainError(f"{folder} is not empty. Remove it, or choose another --output.")

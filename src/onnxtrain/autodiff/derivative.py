@@ -9,15 +9,8 @@ from onnxtrain.autodiff.driver import Blocker, backpropagate, varying
 from onnxtrain.autodiff.registry import rule_for
 from onnxtrain.autodiff.saving import choose_saved
 from onnxtrain.graph.expression import Builder, Tensor, new_name
-from onnxtrain.graph.walk import (
-    bodies,
-    downstream,
-    free_values,
-    made_by,
-    nodes_for,
-    per_call,
-    reads,
-)
+from onnxtrain.graph.traits import per_call
+from onnxtrain.graph.walk import bodies, downstream, free_values, made_by, nodes_for, reads
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from onnxtrain.errors import GradientError, listing
 from onnxtrain.graph.control import steps_of
 from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.inference import is_unknown_to_runtime
+from onnxtrain.graph.traits import description_of
 from onnxtrain.graph.walk import bodies, captured, label_of, nodes_for, operator_of, reads
 
 _COUNTS = ("SequenceLength", "OptionalHasElement")
@@ -108,10 +109,12 @@ def backpropagate(
     gradients: dict[ir.Value, Tensor] = {}
     blockers: list[Blocker] = []
 
-    def add(shares: Iterable[tuple[ir.Value, Tensor]]) -> None:
-        for value, share in shares:
+    def add(partials: Iterable[tuple[ir.Value, Tensor]]) -> None:
+        for value, partial in partials:
             if value in live:
-                gradients[value] = total(gradients[value], share) if value in gradients else share
+                gradients[value] = (
+                    total(gradients[value], partial) if value in gradients else partial
+                )
 
     add(seeds)
     for node in reversed(nodes):
@@ -190,27 +193,28 @@ def _pull_back(node: Reached, arrived: Mapping[ir.Value, Tensor]) -> list[tuple[
         raise UnsupportedError("is unknown to onnxruntime" if unknown else "has no gradient rule")
     dys = [arrived.get(output) for output in node.source.outputs]
     # A formula also covers the settings, such as scales, that a faster rule leaves out.
-    settings = [v for index, v in enumerate(node.source.inputs) if index in rule.settings]
+    indices = description_of(node.source).settings
+    settings = [v for index, v in enumerate(node.source.inputs) if index in indices]
     if rule.gradient is None or (rule.keep_kernel and any(v in wanted for v in settings)):
         return _through_formula(node, rule, dys, wanted)
     if not rule.all_outputs and any(dys[1:]):
         raise UnsupportedError("has a gradient rule for its first output only")
     result = rule.gradient(node, dys if rule.all_outputs else dys[0])
     results = dict(enumerate([result] if isinstance(result, Tensor) else result))
-    shares = []
+    partials = []
     # The rule of a node with bodies also answers for what they capture, after the inputs. It has
-    # walked them, so a share that it leaves out is zero.
+    # walked them, so a partial gradient that it leaves out is zero.
     for index, value in enumerate([*node.source.inputs, *captured(node.source)]):
         if value is None or value not in wanted:
             continue
-        if share := results.get(index):
-            share = sum_to(share, node.input(index)) if rule.broadcasts else share
+        if partial := results.get(index):
+            partial = sum_to(partial, node.input(index)) if rule.broadcasts else partial
             if value.shape is not None:
-                share.value.shape = value.shape
-            shares.append((value, share))
+                partial.value.shape = value.shape
+            partials.append((value, partial))
         elif (is_float(value) or _is_quantized(value)) and not bodies(node.source):
             raise UnsupportedError(f"has no gradient for its input {index}")
-    return shares
+    return partials
 
 
 def _through_formula(

@@ -1,15 +1,16 @@
 """What is known about each operator's derivative."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from onnxtrain.graph import functions
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import declare
 from onnxtrain.graph.walk import DETACH, operator_of
 
 Gradients = Tensor | Sequence[Tensor | None]
@@ -29,7 +30,6 @@ class Rule:
     keep_kernel: bool = False
     broadcasts: bool = False
     all_outputs: bool = False
-    settings: Collection[int] = ()
 
 
 RULES: dict[str, Rule] = {}
@@ -75,30 +75,27 @@ def _expansions() -> dict[str, Rule]:
 
 
 def gradient(
-    *operators: str,
-    broadcasts: bool = False,
-    all_outputs: bool = False,
-    settings: Collection[int] = (),
+    *operators: str, broadcasts: bool = False, all_outputs: bool = False, **facts: Any
 ) -> Callable[[GradientFunction], GradientFunction]:
     """Register `rule(node, dy)`. Gradients that nobody needs are pruned afterwards.
 
     With `broadcasts`, each gradient is summed back to its input's shape. With `all_outputs`,
-    `dy` is a list, with None for an output that has no gradient. `settings` are the inputs that
-    configure the operator: a constant there is not a weight to train.
+    `dy` is a list, with None for an output that has no gradient. The other keywords are the
+    fields of the operator's `Description`.
     """
 
     def register(function: GradientFunction) -> GradientFunction:
         for operator in operators:
             rule = RULES.setdefault(operator, Rule())
             rule.gradient, rule.broadcasts, rule.all_outputs = function, broadcasts, all_outputs
-            rule.settings = settings
+        declare(*operators, **facts)
         return function
 
     return register
 
 
 def formula(
-    *operators: str, keep_kernel: bool = False, settings: Collection[int] = ()
+    *operators: str, keep_kernel: bool = False, **facts: Any
 ) -> Callable[[Rewrite], Rewrite]:
     """Register an operator's outputs in terms of simpler ones, whose rules then apply.
 
@@ -109,7 +106,8 @@ def formula(
     def register(function: Rewrite) -> Rewrite:
         for operator in operators:
             rule = RULES.setdefault(operator, Rule())
-            rule.formula, rule.keep_kernel, rule.settings = function, keep_kernel, settings
+            rule.formula, rule.keep_kernel = function, keep_kernel
+        declare(*operators, **facts)
         return function
 
     return register

@@ -4,18 +4,8 @@ from collections.abc import Collection, Container, Sequence
 
 import onnx_ir as ir
 
+from onnxtrain.graph.traits import Trait, has
 from onnxtrain.graph.walk import free_values, made_by, nodes_for, reads
-
-_CHEAP = {
-    *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Where", "Cast"),
-    *("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "FastGelu", "QuickGelu", "Activation"),
-    *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", "ReduceMean"),
-    *("Transpose", "Split", "Slice", "Concat", "Collect"),
-}
-"""Recomputed when their inputs are kept anyway."""
-
-_NO_LARGER_INPUT = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Spread"}
-"""Always recomputed: their input is the same memory, or less."""
 
 
 def choose_saved(
@@ -38,15 +28,16 @@ def choose_saved(
     ]
     needed = set(free_values(nodes_for(results, known.union(measures)), results))
     for node in reversed(nodes):
-        if node.op_type in _NO_LARGER_INPUT and node.outputs[0] in needed:
+        # Such a node's input is the same memory, or less.
+        if has(node, Trait.VIEW | Trait.REPEATS) and node.outputs[0] in needed:
             needed.remove(node.outputs[0])
             needed.update(reads(node))
     saved = [value for value in given if value in needed and value in changing]
     at_hand = {*saved, *(value for value in known if value not in changing)}
     for node in nodes:
-        if node.op_type in _CHEAP | _NO_LARGER_INPUT and at_hand.issuperset(reads(node)):
+        if has(node, Trait.CHEAP) and at_hand.issuperset(reads(node)):
             at_hand.update(node.outputs)
-        dear = [value for value in node.outputs if value in needed and value not in at_hand]
-        saved += dear
-        at_hand.update(dear)
+        expensive = [value for value in node.outputs if value in needed and value not in at_hand]
+        saved += expensive
+        at_hand.update(expensive)
     return saved + measures

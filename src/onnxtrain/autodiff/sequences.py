@@ -37,7 +37,7 @@ def _each(function: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
     first = sequences[0]
     body = Body(first.builder.opset)
     step, going = body.loop_inputs()
-    done = body.input(first.value.type)
+    done = body.parameter(first.value.type)
     result = function(*(body.read(sequence).op("SequenceAt", step) for sequence in sequences))
     graph = body.finish([step, going, done], [going, done.op("SequenceInsert", result)])
     start = empty_sequence(first.builder, first.dtype)

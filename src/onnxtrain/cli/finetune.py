@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
+from onnxtrain import jobs
+from onnxtrain.choices import Parallel, Precision, ReportTo, ScheduleKind
 from onnxtrain.cli import reports
-from onnxtrain.cli.display import Display
 from onnxtrain.cli.options import (
     Alpha,
     AsJson,
@@ -19,14 +20,9 @@ from onnxtrain.cli.options import (
     TextColumn,
     Train,
 )
-from onnxtrain.cli.ranks import strategy_for
-from onnxtrain.runtime.compute import Precision
-from onnxtrain.runtime.plan import parse_bytes
-from onnxtrain.tasks.finetune import Finetune
-from onnxtrain.tasks.report.reporter import ReportTo
-from onnxtrain.tasks.settings import Settings, TaskName
-from onnxtrain.training.schedules import Kind
-from onnxtrain.training.strategy import Parallel
+from onnxtrain.cli.reports import show
+from onnxtrain.jobs.settings import Settings
+from onnxtrain.tasks import TASKS
 
 
 def finetune(
@@ -42,11 +38,11 @@ def finetune(
     subfolder: Subfolder = None,
     valid: Annotated[
         str | None,
-        Option(
-            metavar="FILE|none", help="Rows to validate on. Default: a small share of the data."
-        ),
+        Option(metavar="FILE|none", help="Rows to validate on. Default: a small part of the data."),
     ] = None,
-    task: Annotated[TaskName | None, Option(help="Default: what the model is made for.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="|".join(TASKS), help="Default: what the model is made for.")
+    ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
     skip_bad_rows: SkipBadRows = False,
@@ -60,12 +56,14 @@ def finetune(
     steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. Default: by task.")] = None,
-    schedule: Annotated[Kind, Option(help="How the learning rate falls.")] = Settings.schedule,
+    schedule: Annotated[
+        ScheduleKind, Option(help="How the learning rate falls.")
+    ] = Settings.schedule,
     warmup: Annotated[
         int | None, Option(min=0, help="Updates of warm-up. Default: 5%, or none if constant.")
     ] = None,
     label_smoothing: Annotated[
-        float, Option(help="The share of each target spread over all tokens.")
+        float, Option(help="The fraction of each target spread over all tokens.")
     ] = Settings.label_smoothing,
     batch_size: Annotated[
         int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")
@@ -109,49 +107,15 @@ def finetune(
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a folder that deploys to RUN/model."""
-    settings = Settings(
-        model=model,
-        data=data,
-        subfolder=subfolder,
-        valid=valid,
-        task=task,
-        text_column=text_column,
-        label_column=label_column,
-        skip_bad_rows=skip_bad_rows,
-        max_length=max_length,
-        train=train,
-        lora_targets=lora_targets,
-        rank=rank,
-        alpha=alpha,
-        steps=steps,
-        epochs=epochs,
-        lr=lr,
-        schedule=schedule,
-        warmup=warmup,
-        label_smoothing=label_smoothing,
-        batch_size=batch_size,
-        shuffle=not no_shuffle,
-        seed=seed,
-        save_every=save_every,
-        max_memory=None if max_memory is None else parse_bytes(max_memory),
-        device=device,
-        precision=precision,
-    )
-    with strategy_for(parallel, device) as strategy, Display(silent=not strategy.leads) as display:
-        job = Finetune(
-            settings,
-            output,
-            display,
-            strategy,
-            resume=resume,
-            overwrite=overwrite,
-            profile=profile,
-            report_to=report_to,
-        )
-        result = job.plan() if dry_run else job.run()
-    if result is None or not strategy.leads:
+    options = dict(locals())
+    options["shuffle"] = not options.pop("no_shuffle")
+    del options["as_json"]
+    result = jobs.finetune(**options)
+    if result is None:  # This is not the leading rank.
         return
-    if dry_run and not as_json:
-        reports.show_plan(result)
+    if dry_run:
+        show(result, as_json, reports.show_plan)
+    elif result.summary is None:  # Ctrl-C has stopped it, and it has said so.
+        raise Exit(1)
     else:
-        reports.show(result, as_json=as_json)
+        show(result.summary, as_json)

@@ -11,8 +11,9 @@ import typer
 from typer import Option
 
 import onnxtrain
+from onnxtrain import jobs
+from onnxtrain.choices import ExportFormat
 from onnxtrain.cli import reports, stages
-from onnxtrain.cli.display import Display
 from onnxtrain.cli.finetune import finetune
 from onnxtrain.cli.options import (
     AsJson,
@@ -26,13 +27,8 @@ from onnxtrain.cli.options import (
     Target,
     TextColumn,
 )
+from onnxtrain.cli.reports import show
 from onnxtrain.errors import OnnxTrainError, plain
-from onnxtrain.runtime.damage import damage_named
-from onnxtrain.tasks import gradient_check, inspection, trained
-from onnxtrain.tasks.doctor import examine
-from onnxtrain.tasks.hub import locate
-from onnxtrain.tasks.language import exports
-from onnxtrain.tasks.report.reporter import Reporter
 
 app = typer.Typer(
     add_completion=False,
@@ -81,18 +77,13 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Report the loss for each supervised token, or a classifier's accuracy."""
-    with Display() as display:
-        result = trained.evaluate(
-            target,
-            data,
-            base,
-            display,
-            subfolder=subfolder,
-            text_column=text_column,
-            label_column=label_column,
-            skip_bad_rows=skip_bad_rows,
-        )
-    reports.show(result, as_json=as_json)
+    columns = {"text_column": text_column, "label_column": label_column}
+    show(
+        jobs.evaluate(
+            target, data, base=base, subfolder=subfolder, skip_bad_rows=skip_bad_rows, **columns
+        ),
+        as_json,
+    )
 
 
 @app.command(epilog='Example: onnxtrain generate run --prompt "Who are you?"')
@@ -106,22 +97,17 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Answer prompts, taking the likeliest token each time."""
-    with Display() as display:
-        models = trained.generators(target, base, subfolder, display)
-        texts = {name: each.answers(prompt, system, max_tokens) for name, each in models.items()}
-    columns = {"prompt": prompt, **texts}
-    answers = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    if as_json:
-        reports.show({"answers": answers}, as_json=True)
-    else:
-        reports.show_answers(answers)
+    result = jobs.generate(
+        target, prompt, system=system, max_tokens=max_tokens, base=base, subfolder=subfolder
+    )
+    show(result, as_json, reports.show_answers)
 
 
 @app.command(epilog="Example: onnxtrain export run --format peft")
 def export(
     run: Run,
     form: Annotated[
-        exports.Format,
+        ExportFormat,
         Option("--format", help="A switchable .onnx_adapter, a PEFT adapter, or merged weights."),
     ],
     output: Annotated[
@@ -132,31 +118,19 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a run's result in another form."""
-    with Display() as display:
-        result = exports.export(trained.TrainedRun(run, base, display), form, output, data, display)
-    reports.show(result, as_json=as_json)
+    show(jobs.export(run, form, output, data=data, base=base), as_json)
 
 
 @app.command(epilog="Example: onnxtrain report run")
 def report(run: Run, base: Base = None, as_json: AsJson = False) -> None:
     """Write RUN/report.html again, as the run stands."""
-    with Display() as display:
-        opened = trained.TrainedRun(run, base, display)
-        path = Reporter(opened.folder, "html", display).finish(opened.findings)
-    reports.show({"report": path}, as_json=as_json)
+    show(jobs.report(run, base=base), as_json)
 
 
 @app.command(epilog="Example: onnxtrain inspect model.onnx")
 def inspect(model: Model, subfolder: Subfolder = None, as_json: AsJson = False) -> None:
     """List a model's weights, what can be trained, and every operator in the way."""
-    with Display() as display:
-        folder = locate(model, subfolder, display.notify)
-        with damage_named(folder.graph):
-            result = inspection.inspect(folder)
-    if as_json:
-        reports.show(result, as_json=True)
-    else:
-        reports.show_inspection(result)
+    show(jobs.inspect(model, subfolder=subfolder), as_json, reports.show_inspection)
 
 
 @app.command(epilog="Example: onnxtrain check model.onnx --inputs batch.npz")
@@ -171,14 +145,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Check a model's gradients against differences of its forward pass."""
-    with Display() as display:
-        folder = locate(model, subfolder, display.notify)
-        with damage_named(folder.graph):
-            result = gradient_check.check(folder.graph, inputs, weights, seed, display)
-    if as_json:
-        reports.show(result, as_json=True)
-    else:
-        reports.show_check(result)
+    result = jobs.check(model, subfolder=subfolder, inputs=inputs, weights=weights, seed=seed)
+    show(result, as_json, reports.show_check)
     if not result["passed"]:
         raise typer.Exit(1)
 
@@ -186,11 +154,7 @@ def check(
 @app.command(epilog="Example: onnxtrain doctor")
 def doctor(as_json: AsJson = False) -> None:
     """Check the installed packages, and try a gradient on each device."""
-    result = examine()
-    if as_json:
-        reports.show(result, as_json=True)
-    else:
-        reports.show_doctor(result)
+    show(result := jobs.doctor(), as_json, reports.show_doctor)
     if result["problems"]:
         raise typer.Exit(1)
 

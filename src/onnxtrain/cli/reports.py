@@ -3,34 +3,44 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from rich.console import Console
 from rich.text import Text
 
-from onnxtrain.cli.display import console
 from onnxtrain.errors import listing, plain
-from onnxtrain.runtime.plan import show_bytes
+from onnxtrain.units import show_bytes
 
 _LABELS = {
     "valid_loss_before": "validation loss before",
     "valid_loss": "validation loss after",
     "valid_accuracy_before": "validation accuracy before",
     "valid_accuracy": "validation accuracy after",
-    "update_kept": "share of the update kept by requantizing",
+    "update_kept": "fraction of the update kept by requantizing",
     "rounding_error": "rounding error, in sizes of the update",
 }
 
 
-def show(result: Mapping[str, Any], *, as_json: bool) -> None:
+def console() -> Console:
+    return Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
+
+
+def show(
+    result: Mapping[str, Any], as_json: bool, layout: Callable[[Any], None] | None = None
+) -> None:
     if as_json:
         print(json.dumps(result))
     else:
-        shown = _with_sizes(result) | {"profile": None}  # It was shown when it was taken.
-        for key in ("peak_memory_by_rank", "state_by_rank"):
-            sizes = result.get(key, ())
-            shown[key] = ", ".join(map(show_bytes, sizes)) if len(sizes) > 1 else None
-        _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in shown.items()})
+        (layout or _show_figures)(result)
+
+
+def _show_figures(result: Mapping[str, Any]) -> None:
+    shown = _with_sizes(result) | {"profile": None}  # It was shown when it was taken.
+    for key in ("peak_memory_by_rank", "state_by_rank"):
+        sizes = result.get(key, ())
+        shown[key] = ", ".join(map(show_bytes, sizes)) if len(sizes) > 1 else None
+    _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in shown.items()})
 
 
 def show_doctor(result: Mapping[str, Any]) -> None:
@@ -69,7 +79,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     choices = {
         "limit": show_bytes(memory["limit"]),
         "expected peak": show_bytes(memory["expected"]),
-        "tokens in a slice": f"up to {memory['slice_tokens']}, or one longer row",
+        "tokens in a micro-batch": f"up to {memory['slice_tokens']}, or one longer row",
         "stages recomputed": f"up to {memory['recomputed']} of {memory['stages']}",
         "weights": "streamed, a stage at a time" if memory["streams"] else "held",
     }
@@ -90,9 +100,9 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     out.print(Text().join(pieces))
 
 
-def show_answers(answers: list[dict[str, str]]) -> None:
+def show_answers(result: Mapping[str, Any]) -> None:
     out = console()
-    for index, answer in enumerate(answers):
+    for index, answer in enumerate(result["answers"]):
         for name, text in answer.items():
             label = ("\n" if index and name == "prompt" else "") + f"{name + ':':8}"
             out.print(

@@ -5,15 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from onnxtrain import jobs
+from onnxtrain.choices import OptimizerKind, Tied
 from onnxtrain.cli import reports
-from onnxtrain.cli.display import Display
 from onnxtrain.cli.options import Alpha, AsJson, LoraTargets, Model, Rank, Subfolder, Train
-from onnxtrain.runtime.damage import damage_named
-from onnxtrain.tasks.hub import locate
-from onnxtrain.tasks.settings import Settings
-from onnxtrain.tasks.stages import folders
-from onnxtrain.training.update_graphs import Rule
-from onnxtrain.transforms.splitting import Tied
+from onnxtrain.cli.reports import show
+from onnxtrain.jobs.settings import Settings
 
 
 def split(
@@ -37,32 +34,17 @@ def split(
     loss: Annotated[
         str | None,
         Option(
-            metavar="|".join([*folders.LOSSES, "FILE"]),
+            metavar="cross-entropy|mse|l1|bce|FILE",
             help="Default: cross-entropy for an output named logits, else mse.",
         ),
     ] = None,
-    optimizer: Annotated[Rule, Option(help="The rule in optimizer.onnx.")] = "adamw",
+    optimizer: Annotated[OptimizerKind, Option(help="The rule in optimizer.onnx.")] = "adamw",
     as_json: AsJson = False,
 ) -> None:
     """Cut a model into stages, each a folder that trains alone, from any language."""
-    settings = Settings(
-        model=model,
-        data="",
-        train=train,
-        lora_targets=lora_targets,
-        rank=rank,
-        alpha=alpha,
-        seed=seed,
-    )
-    cut = folders.Cut(count=stages, at=at or None, tied=tied)
-    with Display() as display:
-        source = locate(model, subfolder, display.notify)
-        with damage_named(source.graph):
-            result = folders.split(source, output, cut, settings, loss, optimizer, display)
-    if as_json:
-        reports.show(result, as_json=True)
-    else:
-        reports.show_stages(result)
+    options = dict(locals())
+    del options["as_json"]
+    show(jobs.split(**options), as_json, reports.show_stages)
 
 
 def join(
@@ -74,4 +56,4 @@ def join(
     as_json: AsJson = False,
 ) -> None:
     """Make one model of trained stages."""
-    reports.show(folders.join(stages, output), as_json=as_json)
+    show(jobs.join(stages, output), as_json)

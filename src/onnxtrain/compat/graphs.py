@@ -17,11 +17,11 @@ from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.storage import Array, name_of, set_contents, tensor_of
 from onnxtrain.graph.walk import before_copies, made_by
+from onnxtrain.passes import modes
+from onnxtrain.passes.prepare import prepare
+from onnxtrain.passes.widening import HALF, widen
 from onnxtrain.runtime.checks import differentiable, look_up
-from onnxtrain.runtime.passes import Passes, standalone
-from onnxtrain.transforms import modes
-from onnxtrain.transforms.precision import HALF, widen
-from onnxtrain.transforms.prepare import prepare
+from onnxtrain.runtime.standalone import Passes, standalone
 
 FORMAT_VERSION = 1
 STAMP = "onnxtrain.artifact"

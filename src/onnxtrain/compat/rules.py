@@ -1,93 +1,38 @@
 """An optimizer's rule, and the graph that states it for the stock runtime."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 
+from onnxtrain.choices import OptimizerKind
 from onnxtrain.compat.graphs import require_readable, stamp
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import storage
+from onnxtrain.graph.body import Body, control
+from onnxtrain.graph.expression import INT64, Builder, Tensor
+from onnxtrain.graph.normalise import OPSET
+from onnxtrain.graph.serialise import to_proto
+from onnxtrain.graph.walk import nodes_for
+from onnxtrain.ops import adamw
+from onnxtrain.ops.registry import FLOAT
 
-_OPSET = 21
-_OLD_KINDS: dict[str, Literal["adamw", "sgd"]] = {
+_FLOATS = ir.TensorType(FLOAT)
+_OLD_KINDS: dict[str, OptimizerKind] = {
     "AdamWOptimizer": "adamw",
     "SGDOptimizerV2": "sgd",
 }
 _OLD_CLIP = "InplaceClipGradNorm"
 
-_CLIP = """
-    squares = SequenceMap(gradients) <body = each (float[] g) => (float[1] s) {{
-        total = ReduceSumSquare<keepdims = 0>(g)
-        s = Mul(total, one)
-    }}>
-    joined = ConcatFromSequence<axis = 0>(squares)
-    sum = ReduceSum(joined)
-    norm = Sqrt(sum)
-    guard = Constant<value_float = 1e-6>()
-    guarded = Add(norm, guard)
-    max_norm = Constant<value_float = {max_norm:e}>()
-    ratio = Div(max_norm, guarded)
-    least = Min(ratio, one)
-    factor = Squeeze(least)
-"""
-_SGD = """
-    next_params = SequenceMap(params, gradients)
-    <body = each (float[] p, float[] g) => (float[] q) {{
-        clipped = Mul(g, factor)
-        change = Mul(clipped, rate)
-        q = Sub(p, change)
-    }}>
-"""
-_ADAMW = """
-    beta1 = Constant<value_float = {beta1:.9e}>()
-    beta2 = Constant<value_float = {beta2:.9e}>()
-    epsilon = Constant<value_float = {epsilon:.9e}>()
-    weight_decay = Constant<value_float = {weight_decay:.9e}>()
-    corrects = Constant<value_float = {corrects_bias:e}>()
-    unit = Squeeze(one)
-    number = Squeeze(step)
-    count = Cast<to = 1>(number)
-    power1 = Pow(beta1, count)
-    power2 = Pow(beta2, count)
-    bias1 = Mul(power1, corrects)
-    bias2 = Mul(power2, corrects)
-    left1 = Sub(unit, bias1)
-    left2 = Sub(unit, bias2)
-    root2 = Sqrt(left2)
-    correction = Div(root2, left1)
-    corrected = Mul(rate, correction)
-    decay = Mul(rate, weight_decay)
-    kept = Sub(unit, decay)
-    rest1 = Sub(unit, beta1)
-    rest2 = Sub(unit, beta2)
-    next_params, next_first_order_moments, next_second_order_moments = SequenceMap(
-        params, gradients, first_order_moments, second_order_moments
-    ) <body = each (float[] p, float[] g, float[] m, float[] v)
-        => (float[] q, float[] mean, float[] square) {{
-        clipped = Mul(g, factor)
-        old1 = Mul(m, beta1)
-        new1 = Mul(clipped, rest1)
-        mean = Add(old1, new1)
-        squared = Mul(clipped, clipped)
-        old2 = Mul(v, beta2)
-        new2 = Mul(squared, rest2)
-        square = Add(old2, new2)
-        root = Sqrt(square)
-        floored = Add(root, epsilon)
-        direction = Div(mean, floored)
-        change = Mul(direction, corrected)
-        moved = Sub(p, change)
-        q = Mul(moved, kept)
-    }}>
-"""
-
 
 @dataclass(frozen=True)
 class Rule:
-    kind: Literal["adamw", "sgd"]
+    kind: OptimizerKind
     max_norm: float | None = None
     beta1: float = 0.9
     beta2: float = 0.999
@@ -105,24 +50,51 @@ class Rule:
                 f"`eps` nor `weight_decay` below 0. It has {self}."
             )
 
+    def factors(self, lr: Any, count: Any) -> adamw.Factors:
+        """The old rule adds epsilon before the bias correction, and decays after the step."""
+        numbers = np.array([self.beta1, self.beta2, self.epsilon, self.weight_decay], "f").tolist()
+        beta1, beta2, epsilon, decay = (lr * 0 + each for each in numbers)  # Of `lr`'s kind.
+        usual = adamw.factors(lr, beta1, beta2, epsilon, decay, count)
+        step = usual.step if self.corrects_bias else lr
+        return usual._replace(step=step * usual.kept, epsilon=epsilon)
+
     def model(self) -> onnx.ModelProto:
         """Takes the old graph's inputs, and returns new sequences instead of changing them."""
-        moments = ["first_order_moments", "second_order_moments"] if self.kind == "adamw" else []
-        inputs = ", ".join(f"seq(float[]) {name}" for name in ("params", "gradients", *moments))
-        outputs = ", ".join(f"seq(float[]) next_{name}" for name in ("params", *moments))
-        nodes = (_CLIP if self.max_norm else "factor = Squeeze(one)") + (
-            _ADAMW if moments else _SGD
-        )
-        step = "int64[1] step, " if moments else ""
-        model = onnx.parser.parse_model(
-            f'<ir_version: 10, opset_import: ["": {_OPSET}]> {self.kind} '
-            f"(float[1] learning_rate, {step}{inputs}) => ({outputs})"
-            " {one = Constant<value_floats = [1.0]>() rate = Squeeze(learning_rate) "
-            + nodes.format(**dataclasses.asdict(self))
-            + "}"
-        )
+        builder, is_adam = Builder(OPSET), self.kind == "adamw"
+        lr, step = builder.input("learning_rate", FLOAT, 1), builder.input("step", INT64, 1)
+        names = ["params", "gradients", *["first_order_moments", "second_order_moments"] * is_adam]
+        lists = [Tensor(builder, ir.val(name, type=ir.SequenceType(_FLOATS))) for name in names]
+        clipping = lr.like(1)
+        if self.max_norm:
+            (squares,) = _mapped(lambda _, g: [g.op("ReduceSumSquare").reshape(1)], lists[1])
+            norm = squares.op("ConcatFromSequence", axis=0).total() ** 0.5
+            clipping = (self.max_norm / (norm + 1e-6)).op("Min", 1)
+
+        def update(body: Body, parameter: Tensor, gradient: Tensor, *state: Tensor) -> list[Tensor]:
+            rate, gradient = body.read(lr).reshape(), gradient * body.read(clipping)
+            if not is_adam:
+                return [parameter - gradient * rate]
+            count = body.read(step).reshape().cast(FLOAT)
+            return adamw.formula(self.factors(rate, count), parameter, gradient, *state)
+
+        outputs = [each.value for each in _mapped(update, *lists)]
+        for output, name in zip(outputs, ["params", *names[2:]], strict=True):
+            output.name = f"next_{name}"
+        inputs = [each.value for each in [lr, *[step] * is_adam, *lists]]
+        model = to_proto(nodes_for(outputs), inputs, outputs, {"": OPSET}, name=self.kind)
         onnx.helper.set_model_props(model, stamp(rule=dataclasses.asdict(self)))
         return model
+
+
+def _mapped(function: Callable[..., list[Tensor]], *lists: Tensor) -> list[Tensor]:
+    """`function` takes the body that it builds on, and a tensor from each sequence."""
+    body = Body(OPSET)
+    items = [body.parameter(_FLOATS) for _ in lists]
+    graph = body.finish(items, function(body, *items))
+    results = control(lists[0].builder, "SequenceMap", lists, body=graph)
+    for result in results:
+        result.value.type = ir.SequenceType(_FLOATS)
+    return results
 
 
 def read_rule(path: Path) -> Rule:

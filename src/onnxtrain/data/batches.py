@@ -6,14 +6,14 @@ import numpy as np
 
 from onnxtrain.graph.storage import Array
 
-_HELD_OUT_SHARE = 0.05
+_HELD_OUT_FRACTION = 0.05
 _MOST_HELD_OUT = 200
 _FEWEST_TO_HOLD_OUT_FROM = 8
 
 
 def hold_out(count: int, seed: int) -> tuple[Array, Array]:
     """The rows to train on and the rows to validate on, each in the file's order."""
-    held = min(math.ceil(count * _HELD_OUT_SHARE), _MOST_HELD_OUT)
+    held = min(math.ceil(count * _HELD_OUT_FRACTION), _MOST_HELD_OUT)
     held = held if count >= _FEWEST_TO_HOLD_OUT_FROM else 0
     order = _shuffled(count, [seed])
     return np.sort(order[held:]), np.sort(order[:held])

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from onnxtrain.data import conversations
+from onnxtrain.data.chat import Message
 from onnxtrain.data.conversations import text_of
 from onnxtrain.data.records import BadRowError, tidy
 from onnxtrain.data.tokenizer import Row, Tokenizer
@@ -43,9 +44,7 @@ def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Toke
         # Both are then turns, and only the answer's count.
         before = [turn | {"weight": 0} for turn in conversations.turns_of(fields, asked)]
         return _conversation(before + conversations.turns_of(fields, answered), fields, tokenizer)
-    parts = [text_of(fields, asked, blank=True)]
-    parts += [text_of(fields, key, blank=True) for key in ("input", "context") if fields.get(key)]
-    question, answer = "\n\n".join(filter(None, parts)), text_of(fields, answered)
+    question, answer = _question(fields, asked), text_of(fields, answered)
     if not tokenizer.has_template and not fields.get("system") and not fields.get("history"):
         return tokenizer.completion(question + "\n\n" * (asked == "instruction"), answer)
     turns = conversations.from_pairs(fields.get("history") or [], question, answer)
@@ -55,6 +54,30 @@ def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Toke
 def _conversation(turns: list[dict[str, Any]], fields: dict[str, Any], tokenizer: Tokenizer) -> Row:
     if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in turns):
         raise BadRowError("it has no assistant turn, so there is nothing to learn from it. Add one")
-    if fields.get("system") and turns[0]["role"] != "system":
-        turns = [{"role": "system", "content": text_of(fields, "system", blank=True)}, *turns]
+    turns = _with_system(turns, fields)
     return tokenizer.conversation(turns, conversations.unpacked(fields.get("tools")) or None)
+
+
+def question_of(fields: dict[str, Any]) -> list[Message]:
+    """The turns that a row wants answered: all but a last answer."""
+    if key := next(filter(fields.get, _TURNS), None):
+        turns = conversations.turns_of(fields, key)
+        turns = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
+    else:
+        question = _question(fields, next(filter(fields.get, [*_PAIRS, "text"]), "prompt"))
+        turns = conversations.from_pairs(fields.get("history") or [], question, "")[:-1]
+    if not turns:
+        raise BadRowError("it has no turn to answer. Add one")
+    return _with_system(turns, fields)
+
+
+def _question(fields: dict[str, Any], asked: str) -> str:
+    parts = [text_of(fields, asked, blank=True)]
+    parts += [text_of(fields, key, blank=True) for key in ("input", "context") if fields.get(key)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _with_system(turns: list[Message], fields: dict[str, Any]) -> list[Message]:
+    if fields.get("system") and turns[0]["role"] != "system":
+        return [{"role": "system", "content": text_of(fields, "system", blank=True)}, *turns]
+    return turns

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from onnxtrain.data.conversations import text_of
 from onnxtrain.data.records import BadRowError, tidy
 from onnxtrain.data.store import Files, Progress, Store
 from onnxtrain.data.tokenizer import encode
@@ -112,3 +113,11 @@ class Labelled(Store):
             )
         found = [name for name in usual if name in names and name != taken]
         return asked or (found[0] if len(found) == 1 or usual[0] in found else None)
+
+
+def text_in(fields: dict[str, Any], column: str | None) -> str:
+    """The text of a row that needs no label."""
+    known = [name for name in _TEXTS if name in fields] or list(fields)
+    if column is None and len(known) != 1 and _TEXTS[0] not in known:
+        raise BadRowError(f'it is not clear which of {listing(fields)} is the text. Call it "text"')
+    return text_of(fields, tidy(column) if column else known[0])

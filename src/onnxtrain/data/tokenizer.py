@@ -75,14 +75,12 @@ class Tokenizer:
             ids.append(self.stop_ids[0])
         return Row(np.array(ids, np.int64), np.arange(len(ids)) > 0)
 
-    def prompt(self, prompt: str, system: str | None) -> list[int]:
+    def prompt(self, turns: Sequence[Message]) -> list[int]:
         """The tokens after which the model answers."""
         if self._template is None:
-            ids: list[int] = self._encode((system or "") + prompt, special=True).ids
+            ids: list[int] = self._encode("".join(t["content"] for t in turns), special=True).ids
             return ids[:-1] if len(ids) > 1 and ids[-1:] == self.stop_ids[:1] else ids
-        turns = [{"role": "system", "content": system}] if system else []
-        text = self._template.render([*turns, {"role": "user", "content": prompt}], prompt=True)
-        return list(self._encode(text, special=False).ids)
+        return list(self._encode(self._template.render(turns, prompt=True), special=False).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))

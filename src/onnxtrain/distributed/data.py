@@ -9,17 +9,13 @@ from onnxtrain.graph.storage import Array
 
 
 class DataParallel(Ranks):
-    def _place(self) -> None:
-        self.learner.hold()
-        self.parameters, self.gradients = self.learner.parameters, self.learner.gradients
-
     def _counted(self) -> dict[str, Array]:
         return self.gradients if self.leads else {}
 
-    def _run(self, rows: Sequence[Any], share: float | None, step: int) -> Array:
-        sums = super()._run(divide(rows, self.size)[self.rank], share, step)
-        if share is not None:
-            # A sum and not a mean: `share` is already that of the whole batch.
+    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
+        sums = super()._run(divide(rows, self.size)[self.rank], weight, seed)
+        if weight is not None:
+            # A sum and not a mean: `weight` is already that of the whole batch.
             for run in flat_runs(self.gradients.values()):
                 self._add_up(run)
         return sums

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from onnxtrain import machine
+from onnxtrain.choices import Parallel
 from onnxtrain.distributed.ranks import PATIENCE
 from onnxtrain.distributed.watchdog import LOST, Watchdog
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.training.strategy import Parallel, Strategy
+from onnxtrain.training.step import Strategy
 
 _CLASSES = {"data": "DataParallel", "zero3": "Zero3", "pipeline": "Pipeline"}
 """Each is imported only when used, since PyTorch's engines take time and memory to load."""

@@ -1,4 +1,4 @@
-"""Each rank has some of the stages, and slices flow through them under PyTorch's 1F1B schedule."""
+"""Each rank has some of the stages, and micro-batches flow through them, in 1F1B order."""
 
 import dataclasses
 import itertools
@@ -14,20 +14,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from onnxtrain.arrays import Feeds
 from onnxtrain.distributed.ranks import PATIENCE, divide
 from onnxtrain.distributed.shards import Shards
 from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph.sizes import Sizes
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.runtime.footprint import Extent
-from onnxtrain.runtime.plan import SLICE_COST, Demand
+from onnxtrain.losses.cross_entropy import LOSS
+from onnxtrain.partition.cuts import even_cuts, stage_cost
+from onnxtrain.runtime.plan import MICRO_BATCH_COST, Demand
 from onnxtrain.runtime.program import Keep, Program, Tape
-from onnxtrain.runtime.slices import Slice
-from onnxtrain.training.strategy import Learner
-from onnxtrain.transforms.cuts import even_cuts
-from onnxtrain.transforms.stages import product_weights
+from onnxtrain.runtime.ruler import Extent, terms_of
+from onnxtrain.training.step import Learner
 
-_SLICES_A_RANK = 8
-"""In one run of the schedule, which holds a buffer for each slice."""
+_MICRO_BATCHES_A_RANK = 8
+"""In one run of the schedule, which holds a buffer for each micro-batch."""
 _HEADER = 256
 """Bytes for what safetensors says of one array, but for its name."""
 
@@ -39,30 +40,29 @@ class Pipeline(Shards):
         demand = dataclasses.replace(
             whole,
             program=own.program,
-            footprint=whole.footprint.part(own.program.stages, in_flight, is_last=own.is_last),
-            other_weights=whole.other_weights if own.is_last else {},
+            footprint=whole.footprint.part(own.program.stages, in_flight),
             other_programs=[self._legs[False].program],
         )
-        buffers = _SLICES_A_RANK * self.size + 2 * in_flight
+        buffers = _MICRO_BATCHES_A_RANK * self.size + 2 * in_flight
         return self._with_exchanges(demand, lambda extent: buffers * sum(own.capacities(extent)))
 
     def _place(self) -> None:
-        learner = self.learner
+        learner, network = self.learner, self.network
         training = _Leg(learner, True, self.rank, self.size)
-        same = learner.program(False) is learner.program(True)
+        same = network.program(False) is network.program(True)
         self._legs = {
             True: training,
             False: training if same else _Leg(learner, False, self.rank, self.size),
         }
         read = {name for leg in self._legs.values() for name in leg.parameter_names}
-        empty = {name: np.empty(0, array.dtype) for name, array in learner.parameters.items()}
+        empty = {name: np.empty(0, array.dtype) for name, array in network.parameters.items()}
         holders = self.from_all([name in read for name in empty]).T
-        learner.hold(read)
+        network.hold(read)
         self._shared: dict[str, dist.ProcessGroup] = {}
         groups: dict[tuple[int, ...], Any] = {}
         for (name, nothing), holds in zip(empty.items(), holders, strict=True):
-            self.parameters[name] = learner.parameters.get(name, nothing).reshape(-1)
-            self.gradients[name] = learner.gradients.get(name, nothing).reshape(-1)
+            self.parameters[name] = network.parameters.get(name, nothing).reshape(-1)
+            self.gradients[name] = network.gradients.get(name, nothing).reshape(-1)
             self._spans[name] = slice(self.parameters[name].size)
             if len(ranks := tuple(np.flatnonzero(holds).tolist())) > 1:
                 if ranks not in groups:
@@ -72,16 +72,16 @@ class Pipeline(Shards):
                 if self.rank != ranks[0]:
                     self._copies.add(name)
 
-    def _run(self, rows: Sequence[Any], share: float | None, step: int) -> Array:
-        learner, training = self.learner, share is not None
-        slices = (
-            each
+    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
+        training = weight is not None
+        micro_batches = (
+            feeds
             for number, group in enumerate(self._groups(rows))
-            for each in learner.slices(group, share, (step, number))
+            for feeds in self._micro_batches(group, training, seed, number)
         )
-        sums = np.zeros(len(learner.scores))
-        while wave := list(itertools.islice(slices, _SLICES_A_RANK * self.size)):
-            sums += self._flow(wave, training)
+        sums = np.zeros(len(self.learner.metrics))
+        while wave := list(itertools.islice(micro_batches, _MICRO_BATCHES_A_RANK * self.size)):
+            sums += self._flow(wave, weight)
         for name, group in self._shared.items() if training else ():
             self._add_up(self.gradients[name], group)
         return sums
@@ -97,18 +97,20 @@ class Pipeline(Shards):
             return list(filter(None, map(operator.add, halves[::2], halves[1::2])))
 
         def duration(groups: list[list[Any]]) -> float:
-            times = [sum(len(row.ids) for row in group) + SLICE_COST for group in groups]
+            times = [sum(len(row.ids) for row in group) + MICRO_BATCH_COST for group in groups]
             return sum(times) + (times[0] + times[-1]) / 2 + max(0, self.size - 2) * max(times)
 
-        counts = range(1, min(len(rows) + 1, _SLICES_A_RANK * self.size))
+        counts = range(1, min(len(rows) + 1, _MICRO_BATCHES_A_RANK * self.size))
         return min([[list(rows)], *map(tapered, counts)], key=duration)
 
-    def _flow(self, slices: list[Slice], training: bool) -> Array:
-        leg = self._legs[training]
-        capacities = np.max([leg.capacities(leg.extent_of(each)) for each in slices], 0).tolist()
+    def _flow(self, micro_batches: list[Feeds], weight: float | None) -> Array:
+        leg = self._legs[training := weight is not None]
+        capacities = np.max(
+            [leg.capacities(leg.ruler.extent_of(each)) for each in micro_batches], 0
+        ).tolist()
         entering, leaving = (torch.empty(size // 4, device="meta") for size in capacities)
-        count = max(len(slices), self.size)  # The schedule takes no fewer.
-        runner = _Runner(self.learner, leg, slices, training, capacities)
+        count = max(len(micro_batches), self.size)  # The schedule takes no fewer.
+        runner = _Runner(self.learner, leg, micro_batches, weight, capacities)
         stage = PipelineStage(
             runner,
             self.rank,
@@ -133,46 +135,47 @@ class _Leg:
     """One rank's stages."""
 
     def __init__(self, learner: Learner, training: bool, rank: int, size: int) -> None:
-        whole = learner.program(training)
+        whole = learner.network.program(training)
         whole.cut_into(size)
-        costs = [product_weights(s.graph) * (2 if s.reached else 1) + 1 for s in whole.stages]
-        before = np.cumsum([0, *costs, 2 * learner.finish_cost()], dtype=float)
-        # The last rank may be left with the loss alone, if that is heavy enough.
-        allowed = range(1, len(costs) + bool(learner.finish_cost()))
-        start, end = [0, *even_cuts(before, allowed, size), None][rank : rank + 2]
+        usual = next(learner.micro_batches(learner.usual_rows(), training))
+        sizes = Sizes.of(whole.inputs, usual, whole.opset)
+        costs = [stage_cost(s.graph, sizes) * (2 if s.reached else 1) + 1 for s in whole.stages]
+        cuts = even_cuts(np.cumsum([0, *costs]), range(1, len(costs)), size)
+        start, end = [0, *cuts, None][rank : rank + 2]
         assert start is not None
         self.is_last = end is None
         self.program: Program = whole.part(start, end)
         self.parameter_names = {n for stage in self.program.stages for n in stage.parameter_names}
-        self.parameter_names.update(learner.finish_reads if self.is_last else ())
-        self._footprint = learner.footprint(training)
+        self.ruler = learner.footprint(training).ruler
         self._crossing = [whole.crossing(start), [] if end is None else whole.crossing(end)]
-
-    def extent_of(self, each: Slice) -> Extent:
-        return self._footprint.extent_of(each.feeds)
 
     def capacities(self, extent: Extent) -> list[int]:
         """Bytes for what enters and what leaves. The neighbours must arrive at the same."""
         sizes = []
         for values in self._crossing:
             headers = sum(_HEADER + 6 * len(name_of(value)) for value in values)
-            foreseen = round(self._footprint.size(values, extent))
+            foreseen = round(float(self.ruler.total(values) @ terms_of(extent)))
             sizes.append(4 * math.ceil((_HEADER + headers + foreseen + foreseen // 4) / 4))
         return sizes
 
 
 class _Runner(torch.nn.Module):
-    """A leg as the schedule sees it: one buffer in and one out, for each slice in turn."""
+    """A leg as the schedule sees it: one buffer in and one out, for each micro-batch in turn."""
 
     def __init__(
-        self, learner: Learner, leg: _Leg, slices: list[Slice], training: bool, sizes: list[int]
+        self,
+        learner: Learner,
+        leg: _Leg,
+        micro_batches: list[Feeds],
+        weight: float | None,
+        sizes: list[int],
     ) -> None:
         super().__init__()
-        self._learner, self._leg, self._slices = learner, leg, iter(slices)
-        self._keep = Keep.ACTIVATIONS if training else Keep.NOTHING
+        self._learner, self._leg, self._micro_batches = learner, leg, iter(micro_batches)
+        self._weight, self._keep = weight, Keep.NOTHING if weight is None else Keep.ACTIVATIONS
         self._entering, self._leaving = sizes
         self._waiting: deque[tuple[Tape, dict[str, Array]] | None] = deque()
-        self.sums = np.zeros(len(learner.scores))
+        self.sums = np.zeros(len(learner.metrics))
 
     def forward(self, buffer: torch.Tensor) -> Any:
         return _Through.apply(buffer, self)
@@ -180,26 +183,24 @@ class _Runner(torch.nn.Module):
     def advance(self, buffer: torch.Tensor) -> torch.Tensor:
         program, waiting = self._leg.program, None
         outputs: dict[str, Array] = {}
-        if (each := next(self._slices, None)) is not None:
-            values = each.feeds | _unpack(buffer)
-            outputs, tape = program.forward(values, self._learner.parameters, self._keep)
+        if (feeds := next(self._micro_batches, None)) is not None:
+            values = feeds | _unpack(buffer)
+            outputs, tape = program.forward(values, self._learner.network.parameters, self._keep)
             seeds: dict[str, Array] = {}
             if self._leg.is_last:
-                sums, seeds = each.finish(outputs)
-                self.sums += sums
-                outputs = {}
-                program.after_stage()
+                self.sums += self._learner.tally(feeds, outputs)
+                seeds, outputs = {LOSS: np.full_like(outputs[LOSS], self._weight or 0)}, {}
             waiting = tape, seeds
         self._waiting.append(waiting)
         return _pack(outputs, self._leaving).to(buffer.device)
 
     def retreat(self, buffer: torch.Tensor) -> torch.Tensor:
-        learner, gradients = self._learner, {}
+        network, gradients = self._learner.network, {}
         if (waiting := self._waiting.popleft()) is not None:
             tape, seeds = waiting
             seeds = seeds if self._leg.is_last else _unpack(buffer)
             gradients = self._leg.program.backward(
-                tape, seeds, learner.parameters, learner.gradients
+                tape, seeds, network.parameters, network.gradients
             )
         return _pack(gradients, self._entering).to(buffer.device)
 

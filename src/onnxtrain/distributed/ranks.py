@@ -1,6 +1,5 @@
 """What every parallel strategy does alike."""
 
-import abc
 import datetime
 import json
 from collections.abc import Callable, Sequence
@@ -12,26 +11,25 @@ import torch.distributed as dist
 
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
-from onnxtrain.training.strategy import Json, Learner, Strategy
+from onnxtrain.training.step import Json, Learner, Strategy
 
 PATIENCE = datetime.timedelta(days=1)
 """A slow rank may keep the others waiting for long. It is the watchdog that finds a dead one."""
 
 
-class Ranks(Strategy, abc.ABC):
+class Ranks(Strategy):
     """Weights and gradients travel through `device`. Bookkeeping stays on the CPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
 
     def adopt(self, learner: Learner) -> None:
-        if learner.buffers:
+        if buffers := learner.network.buffers:
             raise OnnxTrainError(
-                f"The model has running statistics ({listing(learner.buffers, 2)}), which would "
+                f"The model has running statistics ({listing(buffers, 2)}), which would "
                 "differ from rank to rank. Train it in one process."
             )
-        self.learner = learner
-        self._place()
+        super().adopt(learner)
 
     def from_all(self, numbers: Sequence[float] | Array) -> Array:
         own = torch.from_numpy(np.array(numbers, np.float64))
@@ -58,10 +56,6 @@ class Ranks(Strategy, abc.ABC):
 
     def scatter(self, name: str, part: Array, whole: Array | None) -> None:
         part[...] = self._broadcast(whole, part.shape, part.dtype)
-
-    @abc.abstractmethod
-    def _place(self) -> None:
-        """Set `parameters` and `gradients`."""
 
     def _broadcast(self, whole: Array | None, shape: tuple[int, ...], dtype: Any) -> Array:
         array = np.empty(shape, dtype) if whole is None else np.array(whole)

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from onnxtrain.distributed.ranks import Ranks
 from onnxtrain.graph.storage import Array
-from onnxtrain.runtime.footprint import Extent
 from onnxtrain.runtime.plan import Demand
+from onnxtrain.runtime.ruler import Extent
 from onnxtrain.training.checkpoints import FILE_BYTES
-from onnxtrain.training.strategy import Learner
+from onnxtrain.training.step import Learner
 
 
 class Shards(Ranks):
@@ -22,8 +22,8 @@ class Shards(Ranks):
 
     def adopt(self, learner: Learner) -> None:
         self.parameters, self.gradients = {}, {}
-        self._shapes = {name: array.shape for name, array in learner.parameters.items()}
-        sizes = [array.nbytes for array in learner.parameters.values()]
+        self._shapes = {name: array.shape for name, array in learner.network.parameters.items()}
+        sizes = [array.nbytes for array in learner.network.parameters.values()]
         self._checkpointing = max(sizes, default=0) + min(FILE_BYTES, 2 * sum(sizes)) * self.leads
         self._spans: dict[str, slice] = {}
         self._copies: set[str] = set()

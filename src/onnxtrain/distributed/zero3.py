@@ -1,8 +1,6 @@
-"""Each rank holds a share of every trained weight, and FSDP2 gathers one stage's at a time."""
+"""Each rank holds a shard of every trained weight, and FSDP2 gathers one stage's at a time."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,8 +16,6 @@ from onnxtrain.distributed.shards import Shards
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.plan import Demand
-from onnxtrain.runtime.program import Program
-from onnxtrain.runtime.slices import Slice, Sums
 
 _COPIES_IN_FLIGHT = 4
 """Of a gathered stage: its weights, their gradient, and what FSDP2 and the backend send from."""
@@ -36,13 +32,12 @@ class Zero3(Shards):
             unit.drop_gradient()
 
     def _readers(self) -> list[Collection[str]]:
-        programs = dict.fromkeys(map(self.learner.program, (True, False)))
-        stages = [stage.parameter_names for program in programs for stage in program.stages]
-        return [*stages, self.learner.finish_reads]
+        programs = dict.fromkeys(map(self.network.program, (True, False)))
+        return [stage.parameter_names for program in programs for stage in program.stages]
 
     def _place(self) -> None:
         """Weights that the same stages read form a unit, so a tied weight is one of its own."""
-        initial, readers = self.learner.parameters, list(map(set, self._readers()))
+        initial, readers = self.network.parameters, list(map(set, self._readers()))
         groups: dict[object, dict[str, Array]] = {}
         for name, array in initial.items():
             key = array.dtype, tuple(name in names for names in readers)
@@ -57,57 +52,42 @@ class Zero3(Shards):
                 self.parameters[name], self.gradients[name] = weights, gradient
                 weights[...] = group[name].reshape(-1)[span]
                 mapping.release()
-        self.learner.hold(())
+        self.network.hold(())
         for training in (True, False):
-            self.learner.program(training).lend = self._lend
+            self.network.program(training).lend = self._lend
 
     def _units_of(self, names: Collection[str]) -> list["_Unit"]:
         return list(dict.fromkeys(self._units[name] for name in names))
 
     @contextlib.contextmanager
     def _lend(self, names: Collection[str], with_gradients: bool) -> Iterator[None]:
-        units, learner = self._units_of(names), self.learner
+        units, network = self._units_of(names), self.network
         for unit in units:
-            learner.parameters.update(unit.gather())
+            network.parameters.update(unit.gather())
             if with_gradients:
-                learner.gradients.update(unit.blank_gradients())
+                network.gradients.update(unit.blank_gradients())
         yield
         # The views go first, since their memory is about to be freed.
-        learner.parameters.clear()
-        learner.gradients.clear()
+        network.parameters.clear()
+        network.gradients.clear()
         for unit in units:
             unit.release()
 
-    def _run(self, rows: Sequence[Any], share: float | None, step: int) -> Array:
-        learner, training = self.learner, share is not None
-        own, program = divide(rows, self.size)[self.rank], learner.program(training)
-        slices = list(learner.slices(own, share, (step, self.rank))) if own else []
-        sums = np.zeros(len(learner.scores))
-        most = int(self.from_all([len(slices)]).max())
-        for each in slices:
-            lent = dataclasses.replace(each, finish=functools.partial(self._finish, each, training))
-            sums += lent.run(program, learner.parameters, learner.gradients if training else None)
-        # This rank's share of each stage is needed for as long as any rank has a slice left.
-        for _ in range(most - len(slices)):
-            self._stand_by(program, training)
-        return sums
-
-    def _finish(
-        self, each: Slice, training: bool, outputs: dict[str, Array]
-    ) -> tuple[Sums, dict[str, Array]]:
-        with self._lend(self.learner.finish_reads, training):
-            return each.finish(outputs)
-
-    def _stand_by(self, program: Program, training: bool) -> None:
-        """Gather and release what a slice would, and compute nothing."""
-        turns: list[tuple[Collection[str], bool]] = [
-            *((stage.parameter_names, False) for stage in program.stages),
-            (self.learner.finish_reads, training),
-            *((s.parameter_names, True) for s in program.stages[::-1] if s.reached and training),
-        ]
-        for turn in turns:
-            with self._lend(*turn):
+    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
+        training, own = weight is not None, divide(rows, self.size)[self.rank]
+        micro_batches = list(self._micro_batches(own, training, seed, self.rank))
+        most = int(self.from_all([len(micro_batches)]).max())
+        sums = np.zeros(len(self.learner.metrics))
+        for feeds in micro_batches:
+            sums += self._forward_and_backward(feeds, weight)
+        # This rank's shard of each stage is needed for as long as any rank has work left.
+        stages = self.network.program(training).stages
+        turns = [(stage, False) for stage in stages]
+        turns += [(stage, True) for stage in stages[::-1] if stage.reached and training]
+        for stage, with_gradients in turns * (most - len(micro_batches)):
+            with self._lend(stage.parameter_names, with_gradients):
                 pass
+        return sums
 
 
 class _Unit:
@@ -117,8 +97,8 @@ class _Unit:
         self._shapes, self._device = {name: a.shape for name, a in like.items()}, device
         edges = [0, *itertools.accumulate(array.size for array in like.values())]
         self._places = dict(zip(like, itertools.pairwise(edges), strict=True))
-        share = math.ceil(edges[-1] / mesh.size())
-        self._start, self._size = share * mesh.get_rank(), share * mesh.size()
+        shard = math.ceil(edges[-1] / mesh.size())
+        self._start, self._size = shard * mesh.get_rank(), shard * mesh.size()
         self._dtype = next(iter(like.values())).dtype
         self.bytes = self._size * self._dtype.itemsize
         # The optimizer works on the host, so that is where the shards stay.

@@ -23,13 +23,13 @@ class Body(Builder):
     def read(self, outer: Tensor | ir.Value) -> Tensor:
         return Tensor(self, outer.value if isinstance(outer, Tensor) else outer)
 
-    def input(self, type_: ir.TypeProtocol | None, shape: ir.Shape | None = None) -> Tensor:
+    def parameter(self, type_: ir.TypeProtocol | None, shape: ir.Shape | None = None) -> Tensor:
         return self.read(ir.val(new_name("input"), type=type_, shape=shape))
 
     def loop_inputs(self) -> tuple[Tensor, Tensor]:
         """The number of the step and the condition, with which a loop's body starts."""
         step, going = (
-            self.input(ir.TensorType(t), ir.Shape([])) for t in (INT64, ir.DataType.BOOL)
+            self.parameter(ir.TensorType(t), ir.Shape([])) for t in (INT64, ir.DataType.BOOL)
         )
         return step, going
 

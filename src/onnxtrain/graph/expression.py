@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.graph.dims import Dims, dims_of, known
+from onnxtrain.graph.dims import Dim, Dims, dims_of, known
 from onnxtrain.graph.inference import infer
 from onnxtrain.graph.storage import Array
 from onnxtrain.graph.walk import MICROSOFT
@@ -17,7 +17,7 @@ from onnxtrain.graph.walk import MICROSOFT
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max
 _WIDE = 256
-"""From this many columns on, transposing a product's left side first beats `transA`."""
+"""From this many columns on, transposing a matmul's left side first beats `transA`."""
 
 _serial = itertools.count()
 
@@ -36,6 +36,9 @@ class Builder:
         self._measured_on: dict[str, tuple[ir.Value, int]] = {}
         for value in scope:
             self._note_sizes(value)
+
+    def input(self, name: str, dtype: ir.DataType, *dims: Dim) -> Tensor:
+        return Tensor(self, ir.val(name, dtype, dims))
 
     def constant(self, contents: Any, dtype: ir.DataType | None = None) -> Tensor:
         array = np.asarray(contents, None if dtype is None else dtype.numpy())
@@ -230,6 +233,9 @@ class Tensor:
     def __floordiv__(self, other: Operand) -> Tensor:
         """Division of sizes, which are never negative."""
         return self.op("Div", other)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return self.op("Sqrt") if other == 0.5 else self.op("Pow", other)
 
     def __rsub__(self, other: Operand) -> Tensor:
         return self.like(other) - self

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -30,6 +31,10 @@ class Sizes:
         for value, array in inputs.items():
             self._bind(value, array.shape)
             self._contents[name_of(value)] = array if array.size <= _FEW else None
+
+    @classmethod
+    def of(cls, inputs: Iterable[ir.Value], feeds: Mapping[str, Array], opset: int) -> Self:
+        return cls({v: feeds[name_of(v)] for v in inputs if v.name in feeds}, opset)
 
     def follow(self, nodes: Iterable[ir.Node]) -> None:
         """Values are joined by name, so the nodes may stand in for some that were followed."""

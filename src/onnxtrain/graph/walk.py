@@ -7,18 +7,10 @@ import onnx_ir as ir
 MICROSOFT = "com.microsoft"
 INTERNAL = "onnxtrain"
 """The domain of our own operators. Only our CPU sessions see any, and those have kernels."""
+OWN_STAGE = "own_stage"
+"""In a node's `meta`: neighbours with the same value there form a stage, with no other node."""
 DETACH = f"{INTERNAL}.Detach"
 """Passes its input on, and takes no gradient."""
-
-_RANDOM = {
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 
 
 def operator_of(node: ir.Node) -> str:
@@ -97,15 +89,6 @@ def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.
         if not reached.isdisjoint(reads(node)):
             reached.update(node.outputs)
     return reached
-
-
-def per_call(nodes: Collection[ir.Node], inputs: Iterable[ir.Value]) -> set[ir.Value]:
-    """The values that differ from call to call. The rest follow from weights alone."""
-    return downstream(nodes, [*inputs, *made_by(node for node in nodes if is_random(node))])
-
-
-def is_random(node: ir.Node) -> bool:
-    return node.op_type in _RANDOM or any(is_random(n) for body in bodies(node) for n in body)
 
 
 def _source(value: ir.Value, given: Container[ir.Value]) -> ir.Node | None:

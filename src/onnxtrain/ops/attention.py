@@ -80,10 +80,10 @@ def _gradient_expansion(node: Node) -> list[Tensor]:
         rows = found[name].reshape(getattr(a, name).shape)
         rows = _by_token(rows if name == "v" else _rotate(node, rows, heads, -1), heads, width)
         # Padding points at token 0, and adds zeros to it.
-        shares = rows.rows().unsqueeze(0)
-        targets = slots.rows().slice(1, 1).unsqueeze(0).expand(shares.shape)
+        partials = rows.rows().unsqueeze(0)
+        targets = slots.rows().slice(1, 1).unsqueeze(0).expand(partials.shape)
         zeros = builder.full(builder.sizes(1, flat.size(1), heads * width), 0, flat.dtype)
-        results.append(zeros.scatter(targets, shares, axis=1))
+        results.append(zeros.scatter(targets, partials, axis=1))
     return results if node.optional(1) else [concat(results, 2)]
 
 

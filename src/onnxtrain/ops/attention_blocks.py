@@ -158,22 +158,22 @@ def _along(
     step, going = body.loop_inputs()
     start = step.unsqueeze(0) * size
     sliced = _BY_QUERY if axis == _QUERIES else (*_BY_QUERY, "k", "v")
-    shares = part(a.map(body.read).map(lambda x: _slice(x, axis, start, start + size), *sliced))
+    partials = part(a.map(body.read).map(lambda x: _slice(x, axis, start, start + size), *sliced))
     initials, befores, afters = [], [], []
     summed = {"k": a.k, "v": a.v} if axis == _QUERIES else {}
-    for name, share in shares.items():
-        type_ = ir.TensorType(share.dtype)
+    for name, partial in partials.items():
+        type_ = ir.TensorType(partial.dtype)
         if name in summed:
             initials.append(many.read(summed[name]).zeros_like())
-            befores.append(body.input(type_))
-            afters.append(befores[-1] + share)
+            befores.append(body.parameter(type_))
+            afters.append(befores[-1] + partial)
         else:  # A loop's own stacking would need the last slice to be as long as the others.
-            initials.append(empty_sequence(many, share.dtype))
-            befores.append(body.input(ir.SequenceType(type_)))
-            afters.append(befores[-1].op("SequenceInsert", share))
+            initials.append(empty_sequence(many, partial.dtype))
+            befores.append(body.parameter(ir.SequenceType(type_)))
+            afters.append(befores[-1].op("SequenceInsert", partial))
     graph = body.finish([step, going, *befores], [going, *afters])
     inputs = [count.reshape(), many.constant(True), *initials]
-    ends = zip(shares, control(many, "Loop", inputs, body=graph), strict=True)
+    ends = zip(partials, control(many, "Loop", inputs, body=graph), strict=True)
     joined = [x if name in summed else x.op("ConcatFromSequence", axis=axis) for name, x in ends]
 
     branches = {
@@ -214,7 +214,7 @@ def _block_of_visible_keys(a: Operands, names: Collection[str]) -> Results:
 
 
 def _block(a: Operands, names: Collection[str]) -> Results:
-    # The queries that share a key head are rows of one product, so keys are never repeated.
+    # The queries that share a key head are rows of one matmul, so keys are never repeated.
     rows, heads, length, shared = a.q.size(0), a.q.size(1), a.q.size(2), a.k.size(1)
     together = a.q.builder.sizes(heads) // shared * length
 
@@ -246,11 +246,11 @@ def _block(a: Operands, names: Collection[str]) -> Results:
 
     dy = folded(a.dy * kept)
     d_scores = p * (matmul(dy, a.v, flip_b=True) - folded(a.expected * kept))
-    d_products = d_scores * (1 - capped * capped) if a.softcap else d_scores
+    d_uncapped = d_scores * (1 - capped * capped) if a.softcap else d_scores
     results = {
         "v": matmul(p, dy, flip_a=True),
-        "q": unfolded(matmul(d_products, a.k, scale=a.scale)),
-        "k": matmul(d_products, q, flip_a=True, scale=a.scale),
+        "q": unfolded(matmul(d_uncapped, a.k, scale=a.scale)),
+        "k": matmul(d_uncapped, q, flip_a=True, scale=a.scale),
         "bias": unfolded(d_scores),
         "sink": a.expected * (kept - 1),
     }

@@ -36,15 +36,15 @@ class HeadMatrix:
         return (picked.transpose(1, 0) if self.by_columns else picked).cast(FLOAT)
 
 
-def cross_entropy(
+def linear_cross_entropy(
     hidden: Tensor, head: HeadMatrix, bias: Tensor | None, labels: Tensor, *, gradient: bool
 ) -> list[Tensor]:
     stored, emit = head.stored, hidden.builder.emit
     if isinstance(stored, Quantized):
         inputs = [hidden, stored.codes, stored.scales, stored.zeros, bias, labels, stored.groups]
-        return emit(CROSS_ENTROPY, inputs, 1 + gradient, transB=1, **stored.attributes)
+        return emit(LINEAR_CROSS_ENTROPY, inputs, 1 + gradient, transB=1, **stored.attributes)
     inputs = [hidden, stored, None, None, bias, labels]
-    return emit(CROSS_ENTROPY, inputs, 1 + gradient, transB=int(not head.by_columns))
+    return emit(LINEAR_CROSS_ENTROPY, inputs, 1 + gradient, transB=int(not head.by_columns))
 
 
 def bands(vocabulary: int, width: int) -> list[tuple[int, int]]:
@@ -54,8 +54,10 @@ def bands(vocabulary: int, width: int) -> list[tuple[int, int]]:
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's probabilities, and the logarithm of their sum before they were divided by it."""
-    shares = logits.op("Softmax", axis=-1)
-    return shares, logits.reduce("ReduceMax", 1) - shares.reduce("ReduceMax", 1).op("Log")
+    probabilities = logits.op("Softmax", axis=-1)
+    return probabilities, logits.reduce("ReduceMax", 1) - probabilities.reduce("ReduceMax", 1).op(
+        "Log"
+    )
 
 
 def _expansion(node: Node) -> list[Tensor]:
@@ -70,12 +72,14 @@ def _expansion(node: Node) -> list[Tensor]:
     for start, end in bands(vocabulary, width):
         weights = head.band(sizes(start), sizes(end))
         offsets = bias and bias.slice(0, start, end)
-        shares, own = softmax(hidden.op("Gemm", weights, offsets, transB=int(not by_columns)))
+        probabilities, own = softmax(
+            hidden.op("Gemm", weights, offsets, transB=int(not by_columns))
+        )
         larger = log_sum.op("Max", own)
         old, new = (log_sum - larger).op("Exp"), (own - larger).op("Exp")
         whole = old + new
         log_sum = larger + whole.op("Log")
-        mixed = matmul(shares, weights, flip_b=by_columns)
+        mixed = matmul(probabilities, weights, flip_b=by_columns)
         average = average * (old / whole) + mixed * (new / whole)
     target = head.rows(labels)
     logit = (hidden * target).sum(1, keepdims=False) + (bias.op("Gather", labels) if bias else 0)
@@ -92,4 +96,4 @@ def _fits(node: Node) -> bool:
     return is_plain(node.optional(2) or node.input(1)) and not node.optional(6)
 
 
-CROSS_ENTROPY = define("LinearCrossEntropy", _expansion, _shapes, _fits)
+LINEAR_CROSS_ENTROPY = define("LinearCrossEntropy", _expansion, _shapes, _fits)

@@ -16,7 +16,7 @@ from onnxtrain.graph.storage import name_of
 from onnxtrain.graph.walk import MICROSOFT, bodies, needed_by_name, operator_of, reads
 from onnxtrain.machine import cores
 from onnxtrain.ops import activation, norm, quantized
-from onnxtrain.ops.cross_entropy import CROSS_ENTROPY
+from onnxtrain.ops.cross_entropy import LINEAR_CROSS_ENTROPY
 from onnxtrain.ops.library import kernels
 from onnxtrain.ops.linear import INPUTS, LINEAR
 from onnxtrain.ops.registry import has_kernel, is_plain, view_of
@@ -68,7 +68,7 @@ class _Linear:
 
 def is_selected(node: ir.Node, int8: bool) -> bool:
     """Whether `with_kernels` gives the node a kernel, so that it must not be lowered first."""
-    if operator_of(node) == CROSS_ENTROPY:
+    if operator_of(node) == LINEAR_CROSS_ENTROPY:
         return has_kernel(node) and _takes_large(int8)
     if operator_of(node) == LINEAR or not has_kernel(node):
         return _selected_linear(view_of(node), int8) is not None
@@ -207,7 +207,7 @@ def _other_kernel(node: Node, readers: Counter[str], int8: bool) -> ir.Node | No
     source, operator = node.source, operator_of(node.source)
     first, *later = source.outputs
     if has_kernel(source):
-        rounds = {"int8": int(int8)} if operator == CROSS_ENTROPY else {}
+        rounds = {"int8": int(int8)} if operator == LINEAR_CROSS_ENTROPY else {}
         return _kernel(operator, source.inputs, source.outputs, node.attributes | rounds)
     if operator in activation.CURVES and is_plain(node.input(0)):
         attributes = activation.attributes_for(node)

@@ -31,7 +31,7 @@ def differentiable(names: Iterable[str], values: Iterable[ir.Value], kind: str) 
         if not is_float(value):
             raise GradientError(
                 f'"{value.name}" holds {value.dtype} values, which have no gradient. '
-                "To train a packed weight, use a Module with `trainable` or `lora`."
+                "To train a quantized weight, use a Module with `trainable` or `lora`."
             )
     return found
 

@@ -4,19 +4,18 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.ops import library
+from onnxtrain.runtime.device_support import matmuls_on
 from onnxtrain.runtime.devices import CPU, Device, device_named
-from onnxtrain.runtime.kernels import products_on
 from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.target import Target
 
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
 _HALVES = {"fp32": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "int8": None}
 
 
@@ -77,18 +76,17 @@ class Compute:
         is_native = device == CPU and not self.stock and library.kernels() is not None
         return Target(opsets, device, self.half, self.int8, is_native)
 
-    def for_loss(self) -> "Compute":
-        return Compute(self.devices[-1:], "int8" if self.int8 else "fp32")
-
     def place(self, sizes: Sequence[float]) -> list[Device]:
         """A device for each stage, given the stages' sizes."""
         runs = [(device, len(list(run))) for device, run in itertools.groupby(self.devices)]
         before = np.cumsum([0, *sizes]) / (sum(sizes) or 1)
         placed: list[Device] = []
-        shares = np.cumsum([count for _, count in runs]) / len(self.devices)
-        for later, (device, _), share in zip(range(len(runs))[::-1], runs, shares, strict=True):
+        fractions = np.cumsum([count for _, count in runs]) / len(self.devices)
+        for later, (device, _), fraction in zip(
+            range(len(runs))[::-1], runs, fractions, strict=True
+        ):
             ends = range(len(placed) + 1, len(sizes) - later + 1)
-            end = ends[np.abs(before[ends] - share).argmin()] if later else len(sizes)
+            end = ends[np.abs(before[ends] - fraction).argmin()] if later else len(sizes)
             placed += [device] * (end - len(placed))
         return placed
 
@@ -110,5 +108,5 @@ class Compute:
             f"{device} has no {self.precision} kernels, so it computes in fp32 and keeps the "
             f"saved activations in {self.precision}."
             for device in dict.fromkeys(self.devices)
-            if self.half and not products_on(device, self.half)
+            if self.half and not matmuls_on(device, self.half)
         ]

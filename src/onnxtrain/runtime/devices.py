@@ -46,7 +46,7 @@ class Device:
             return onnxruntime.InferenceSession(source, options, enable_fallback=False)
         settings = {"device_id": self.index} if self.index else {}
         if self.kind == "cuda":
-            settings["use_tf32"] = 0  # Or float32 products would keep only ten bits.
+            settings["use_tf32"] = 0  # Or float32 matmuls would keep only ten bits.
         providers = [(self.provider, settings), *([CPU.provider] if self != CPU else [])]
         session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
         if self.provider not in session.get_providers():  # The runtime itself only logs this.

@@ -11,9 +11,9 @@ from onnxtrain.files import StrPath, write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import ModelLike
+from onnxtrain.passes.prepare import prepare
 from onnxtrain.runtime.checks import Names, as_names, differentiable, look_up
-from onnxtrain.runtime.passes import Passes, standalone
-from onnxtrain.transforms.prepare import prepare
+from onnxtrain.runtime.standalone import Passes, standalone
 
 MANIFEST_VERSION = 1
 

@@ -12,7 +12,7 @@ from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import DETACH, INTERNAL, MICROSOFT, bodies, operator_of
 from onnxtrain.ops.registry import OPERATORS
 
-FUSED_PRODUCT = f"{MICROSOFT}.FusedMatMul"
+FUSED_MATMUL = f"{MICROSOFT}.FusedMatMul"
 
 
 def lowered(
@@ -41,7 +41,7 @@ def lowered(
 
 def unfused(nodes: Iterable[ir.Node], opset: int) -> list[ir.Node]:
     """For a device that can multiply matrices, but not transpose them as it does."""
-    return _replaced(nodes, opset, lambda n: _plain if operator_of(n) == FUSED_PRODUCT else None)
+    return _replaced(nodes, opset, lambda n: _plain if operator_of(n) == FUSED_MATMUL else None)
 
 
 def _plain(node: Node) -> list[Tensor]:

@@ -1,30 +1,34 @@
 """A model with trainable weights, and separate forward and backward passes."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
 from onnxtrain.arrays import clear
+from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph import storage
+from onnxtrain.graph.stage_record import record_of
 from onnxtrain.graph.storage import Array, ModelLike, name_of
+from onnxtrain.lora.adapters import LoRA
+from onnxtrain.losses.cross_entropy import LOSS
+from onnxtrain.losses.objectives import Loss, with_loss
+from onnxtrain.passes.prepare import prepare
 from onnxtrain.runtime.checks import Names, as_names
-from onnxtrain.runtime.compute import Compute, Precision
-from onnxtrain.runtime.damage import damage_named
+from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.invalid_models import explained_if_invalid
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.saved import Saved
-from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.objectives import LOSS, Loss
-from onnxtrain.transforms.stage_record import record_of
 
 
 class Module:
     """An ONNX model that can be trained. The model that it is made from is never modified.
 
     Args:
-        trainable: Names or patterns of the weights to train, `"all"` or `"last:N"`. A packed
+        trainable: Names or patterns of the weights to train, `"all"` or `"last:N"`. A quantized
             weight that is named becomes a float one, with a warning. The default is every float
             weight, or none if `lora` is given.
         lora: Adapters to add and train.
@@ -62,16 +66,15 @@ class Module:
         stage = record_of(source)
         entering = stage.activations if stage else []
         self._upstream = entering if input_gradients is None else as_names(input_gradients)
-        with damage_named(model):
-            self._network = Network(
-                source, patterns, lora, loss, self._upstream, seed, None, compute
-            )
+        build = prepare if loss is None else functools.partial(with_loss, loss)
+        with explained_if_invalid(model):
+            self._network = Network(source, patterns, lora, build, self._upstream, seed, compute)
         self._network.hold()
         notices = self._network.tuning.notice(), *self._network.program(training=True).notices
         for notice in filter(None, notices):
             warnings.warn(notice, stacklevel=2)
         self.input_names = [name_of(value) for value in self._network.inputs]
-        self.output_names = list(self._network.output_names)
+        self.output_names = list(self._network.mode(training=True).output_names)
         self.training = True
 
     @property
@@ -117,9 +120,7 @@ class Module:
                 raise OnnxTrainError("Pass the outputs' gradients, or give the module a `loss`.")
             output_gradients = {LOSS: saved.zeros(LOSS) + 1}
         found = saved.backward(output_gradients, self.parameters, self.gradients)
-        return {
-            name: found[name] if name in found else saved.zeros(name) for name in self._upstream
-        }
+        return saved.gradients_of(self._upstream, found)
 
     def zero_grad(self) -> None:
         clear(self.gradients.values())

@@ -1,43 +1,34 @@
 """A model's parameters and its program for each mode: what a `Module` and a task both train."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.arrays import flat_zeros
+from onnxtrain.arrays import Feeds, flat_zeros
 from onnxtrain.errors import OnnxTrainError, listing
-from onnxtrain.graph.storage import Array, ModelLike, name_of, set_contents, tensor_of
+from onnxtrain.graph.storage import Array, set_contents, tensor_of
+from onnxtrain.lora.adapters import LoRA
+from onnxtrain.lora.tuning import Tuning
+from onnxtrain.passes import modes
+from onnxtrain.passes.prepare import prepare
+from onnxtrain.passes.widening import HALF
 from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up
 from onnxtrain.runtime.compute import Compute
-from onnxtrain.runtime.program import Keep, Program
+from onnxtrain.runtime.mode import Mode
+from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.saved import Saved
-from onnxtrain.transforms import modes, objectives
-from onnxtrain.transforms.kernel_fusion import fuse_for_kernels
-from onnxtrain.transforms.lora import LoRA
-from onnxtrain.transforms.precision import HALF
-from onnxtrain.transforms.prepare import prepare
-from onnxtrain.transforms.tuning import Tuning
-from onnxtrain.transforms.weights import expose_weights
+from onnxtrain.weights.selection import expose_weights
 
-
-@dataclass(frozen=True)
-class Mode:
-    model: ir.Model
-    """Prepared, with the parameters and the buffers as inputs."""
-    program: Program
-    dropouts: int
-    updates: dict[str, ir.Value]
-    """The output that holds each running statistic's next value."""
+Build = Callable[[ir.Model, Mapping[str, Array]], ir.Model]
+"""Prepares a model, given its parameters and buffers, and perhaps adds a loss."""
 
 
 class Network:
     """Takes over `model`, which should be a private copy. The options are `Module`'s.
 
-    `rewrite` may edit each mode's prepared graph, given the parameters and buffers. The parameters
-    can only be read, and have no gradients, until `hold`.
+    The parameters can only be read, and have no gradients, until `hold`.
     """
 
     def __init__(
@@ -45,10 +36,9 @@ class Network:
         model: ir.Model,
         trainable: Sequence[str] | None,
         lora: LoRA | None,
-        loss: objectives.Loss | ModelLike | None = None,
+        build: Build = prepare,
         input_gradients: Sequence[str] = (),
         seed: int = 0,
-        rewrite: Callable[[ir.Model, Mapping[str, Array]], None] | None = None,
         compute: Compute | None = None,
     ) -> None:
         self.compute = compute or Compute()
@@ -67,11 +57,10 @@ class Network:
             for name, array in statistics.items()
             if (value := model.graph.initializers.get(name)) is not None
         }
-        self._loss, self._upstream, self._seed = loss, input_gradients, seed
-        self._rewrite = rewrite
+        self._build, self._upstream, self._seed = build, input_gradients, seed
         self._has_modes = modes.has_modes(model.graph)
         self._modes: dict[bool, Mode] = {}
-        self.mode(training=True)
+        self.inputs = self.mode(training=True).inputs
         self.reseed(0)
 
     def hold(self, names: Collection[str] | None = None) -> None:
@@ -83,29 +72,16 @@ class Network:
         """Make the next dropout masks depend on the seed and these numbers alone."""
         self._random = np.random.PCG64([self._seed, *draw])
 
-    def feeds(self, inputs: Mapping[str, Any], training: bool) -> dict[str, Array]:
+    def feeds(self, inputs: Feeds, training: bool) -> Feeds:
         """All that the mode's program reads, but for the parameters."""
-        mode, feeds = self.mode(training), checked_inputs(inputs, self.inputs)
-        if mode.dropouts:
-            feeds[modes.SEEDS] = self._random.random_raw(mode.dropouts).astype(np.int32)
-        # Copies, so that this pass's backward is not touched by a later pass's update.
-        return feeds | {name: array.copy() for name, array in self.buffers.items()}
-
-    def take_statistics(self, outputs: dict[str, Array], training: bool) -> None:
-        """Move the running statistics from the program's outputs to the buffers."""
-        for name, output in self.mode(training).updates.items():
-            self.buffers[name][...] = outputs.pop(name_of(output))
+        return self.mode(training).feeds(inputs, self.buffers, self._random)
 
     def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
-        saved = Saved(self.program(training), self.feeds(inputs, training), self.parameters)
+        feeds = self.feeds(checked_inputs(inputs, self.inputs), training)
+        saved = Saved(self.program(training), feeds, self.parameters)
         outputs = saved.take_outputs()
-        self.take_statistics(outputs, training)
+        self.mode(training).take_statistics(outputs, self.buffers)
         return outputs, saved
-
-    def predict(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs in evaluation mode, keeping nothing."""
-        feeds = self.feeds(inputs, training=False)
-        return self.program(training=False).forward(feeds, self.parameters, Keep.NOTHING)[0]
 
     def program(self, training: bool) -> Program:
         return self.mode(training).program
@@ -128,25 +104,12 @@ class Network:
         return self._modes[training]
 
     def _compile(self, training: bool) -> Mode:
-        model = prepare(
-            self.tuning.training_model(self.parameters), {*self.parameters, *self.buffers}
-        )
-        graph = model.graph
-        if self._rewrite is not None:
-            self._rewrite(model, self.parameters | self.buffers)
-        if self._loss is not None:
-            objectives.attach(model, self._loss)
-        state = {*self.parameters, *self.buffers}
-        self.inputs = [value for value in graph.inputs if value.name not in state]
-        self.output_names = [name_of(value) for value in graph.outputs]
-        dropouts, updates = modes.for_training(model, set(self.buffers)) if training else (0, {})
-        wrt = [
-            *look_up(self.parameters, graph.inputs, "weight"),
-            *differentiable(self._upstream, self.inputs, "input"),
-        ]
-        if self.compute.fuses:
-            fuse_for_kernels(model, wrt)
-        fed = [value for value in graph.inputs if value.name not in self.parameters]
-        program = Program(model, fed, [*graph.outputs, *updates.values()], wrt, self.compute)
-        program.require_gradients(wrt)
-        return Mode(model, program, dropouts, updates)
+        state = self.parameters | self.buffers
+        model = self._build(self.tuning.training_model(self.parameters), state)
+        look_up(self.parameters, model.graph.inputs, "weight")
+        inputs = [value for value in model.graph.inputs if value.name not in state]
+        differentiable(self._upstream, inputs, "input")
+        wrt = {*self.parameters, *self._upstream}
+        mode = Mode(model, self.parameters, self.buffers, wrt, self.compute, training=training)
+        mode.program.require_gradients(mode.wrt)
+        return mode

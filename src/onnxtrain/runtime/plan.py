@@ -1,37 +1,33 @@
-"""Fitting a job into a memory limit, by slicing, recomputing and streaming."""
+"""Fitting a job into a memory limit, by micro-batches, recomputing and streaming."""
 
 import gc
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxtrain import machine
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
-from onnxtrain.runtime.footprint import Extent, Footprint
+from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.program import Program
+from onnxtrain.runtime.ruler import Extent
 from onnxtrain.runtime.stage import Stage
+from onnxtrain.units import show_bytes
 
-USUAL_TOKENS = 1024
-"""A larger slice is no faster."""
 USUAL_ROOM = 10**9
-"""Activations take no more than this, or than a share of the weights, unless a limit is given."""
-_USUAL_SHARE = 0.75
+"""Activations take no more than this, or than a fraction of the weights, without a limit."""
+_USUAL_FRACTION = 0.75
 
-_SLICES = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
-SLICE_COST = 80
-"""What a slice costs beyond its tokens, in tokens: mostly dequantizing or reading the weights."""
+_MICRO_BATCH_TOKENS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
+MICRO_BATCH_COST = 80
+"""What a micro-batch costs beyond its tokens, in tokens: mostly reading the weights."""
 _STREAMING_COST = 1.03
 _FRAGMENTATION = 1.2
 _RESERVE = 30 * 10**6
 """For code not yet run, threads' buffers, and pages that the system maps beside those asked for."""
-_UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
-_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 @dataclass(frozen=True)
@@ -41,12 +37,11 @@ class Demand:
     program: Program
     footprint: Footprint
     largest: Callable[[int], Sequence[Extent]]
-    """Bounds on the slices that so many tokens allow. The last is of a usual slice."""
-    other_weights: Mapping[ir.Value, int] = field(default_factory=dict)
-    """Mapped weights that are read in one go, outside the footprint's stages."""
+    """Bounds on the micro-batches that so many tokens allow. The last is of a usual micro-batch."""
+    most_tokens: int
+    """A larger micro-batch would be no faster."""
     writing: int = 0
     """What writing the result takes, once the gradients and the optimizer's state are gone."""
-    most_tokens: int = USUAL_TOKENS
     other_programs: Sequence[Program] = ()
     """These read the same weights, and keep nothing."""
     exchanged: Callable[[Extent], float] = lambda extent: 0
@@ -60,10 +55,11 @@ class MemoryPlan:
     limit: int
     expected: int
     slice_tokens: int
+    """The most tokens in a micro-batch, under the name that run folders store."""
     room: int
-    """For one slice's activations. Stages are recomputed as far as needed to stay within it."""
+    """For one micro-batch's activations. Stages are recomputed to stay within it."""
     recomputed: int
-    """The most stages that any slice recomputes."""
+    """The most stages that any micro-batch recomputes."""
     stages: int
     streams: bool
 
@@ -71,12 +67,14 @@ class MemoryPlan:
         footprint = demand.footprint
 
         def recomputed(inputs: Mapping[str, Array]) -> Sequence[Stage]:
-            peaks = footprint.peaks(footprint.extent_of(inputs), self.slice_tokens)
+            peaks = footprint.peaks(footprint.ruler.extent_of(inputs), self.slice_tokens)
             return footprint.optional[: _fewest(peaks, self.room)]
 
         demand.program.recomputed = recomputed
         for program in (demand.program, *demand.other_programs):
             program.after_stage = mapping.release if self.streams else lambda: None
+            for stage in program.stages:
+                stage.most_tokens = self.slice_tokens
 
 
 def make_plan(
@@ -92,19 +90,21 @@ def make_plan(
     held, so_far = machine.resident_bytes(), machine.peak_bytes()
     allowed = limit or held + machine.free_bytes()
     footprint = demand.footprint
-    resident = sum({**footprint.mapped, **demand.other_weights}.values())
-    usual = math.inf if limit else max(USUAL_ROOM, _USUAL_SHARE * resident)
+    resident = footprint.mapped
+    usual = math.inf if limit else max(USUAL_ROOM, _USUAL_FRACTION * resident)
     weights = {False: resident}
     if mapping.CAN_RELEASE and resident:
-        weights[True] = max(footprint.largest_stage, sum(demand.other_weights.values()))
+        weights[True] = footprint.largest_stage
         if not limit and resident > USUAL_ROOM:
             del weights[False]  # The system's cache holds them, and can give them up.
     options: list[tuple[tuple[bool, float], MemoryPlan]] = []
     least = math.inf
-    for tokens in (size for size in _SLICES if size <= demand.most_tokens or size == kept_tokens):
+    for tokens in (
+        size for size in _MICRO_BATCH_TOKENS if size <= demand.most_tokens or size == kept_tokens
+    ):
         extents = demand.largest(tokens)
         peaks = np.max([footprint.peaks(extent, tokens) for extent in extents], axis=0)
-        usual_slice, exchanged = extents[-1].tokens, max(map(demand.exchanged, extents))
+        usual_tokens, exchanged = extents[-1].tokens, max(map(demand.exchanged, extents))
         for streams, mapped in weights.items():
             fixed = held + max(state, demand.writing) + mapped + exchanged + _RESERVE
             least = min(least, fixed + _FRAGMENTATION * peaks.min())
@@ -117,24 +117,11 @@ def make_plan(
                 allowed, expected, tokens, math.ceil(room), count, len(peaks) - 1, streams
             )
             passes = 2 + count / max(1, plan.stages)
-            cost = passes * (1 + SLICE_COST / usual_slice) * _STREAMING_COST**streams
+            cost = passes * (1 + MICRO_BATCH_COST / usual_tokens) * _STREAMING_COST**streams
             options.append(((tokens != kept_tokens, cost), plan))
     if not options or (limit and so_far > limit):
         raise _too_little(allowed, max(least, so_far), given=limit is not None)
     return min(options, key=lambda option: (option[0], -option[1].slice_tokens))[1]
-
-
-def parse_bytes(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt]i?)b?", text.strip().lower())
-    if not found or not (size := int(float(found[1]) * _UNITS[found[2] + "b"])):
-        raise OnnxTrainError(f'--max-memory "{text}" is not a size. Write it like 500MB or 2.5GB.')
-    return size
-
-
-def show_bytes(size: float) -> str:
-    return (
-        f"{size / 1e6:.0f}MB" if size < 1e9 else f"{size / 1e9:.2f}".rstrip("0").rstrip(".") + "GB"
-    )
 
 
 def _fewest(peaks: Array, room: float) -> int:

@@ -6,7 +6,7 @@ import json
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,19 @@ from typing import Any
 import onnxruntime
 
 _STEPS = 3
+_LEAST_SHOWN = 0.003
+"""An operator with a smaller fraction of a step has no line of its own."""
 _SUFFIX = "_kernel_time"
 
 
 class Profile:
-    """While one is `active`, each session runs a twin that the runtime profiles."""
+    """While one is `active`, each session runs as a copy that the runtime profiles."""
 
     active: "Profile | None" = None
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        self._twins: dict[object, onnxruntime.InferenceSession] = {}
+        self._copies: dict[object, onnxruntime.InferenceSession] = {}
         self._stages: dict[str, Counter[str]] = {}
         self._nanoseconds = self.steps = 0
 
@@ -38,15 +40,15 @@ class Profile:
         self._nanoseconds += time.perf_counter_ns() - began
         self.steps += 1
 
-    def twin(
+    def copy_of(
         self, key: object, load: Callable[[Path], onnxruntime.InferenceSession]
     ) -> onnxruntime.InferenceSession:
         """`load` makes a session that writes its profile under the given prefix."""
-        if key not in self._twins:
+        if key not in self._copies:
             began = time.perf_counter_ns()
-            self._twins[key] = load(Path(self._folder.name, str(len(self._twins))))
+            self._copies[key] = load(Path(self._folder.name, str(len(self._copies))))
             self._nanoseconds -= time.perf_counter_ns() - began
-        return self._twins[key]
+        return self._copies[key]
 
     def add(self, stage: str, direction: str, nanoseconds: int) -> None:
         self._stages.setdefault(stage, Counter())[direction] += nanoseconds
@@ -54,11 +56,11 @@ class Profile:
     def finish(self) -> dict[str, Any]:
         """Seconds for each step."""
         operators: Counter[str] = Counter()
-        for twin in self._twins.values():
-            events = json.loads(Path(twin.end_profiling()).read_bytes())
+        for session in self._copies.values():
+            events = json.loads(Path(session.end_profiling()).read_bytes())
             for operator, microseconds in _own_times(events):
                 operators[operator] += 1000 * microseconds
-        self._twins.clear()
+        self._copies.clear()
         self._folder.cleanup()
         unit = 1e9 * self.steps
         inside = sum(passes.total() for passes in self._stages.values())
@@ -79,7 +81,7 @@ class Profile:
 class Profiler:
     """Profiles a few steps of a run, after one that warms its buffers, and then reports."""
 
-    def __init__(self, report: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
         self.result: dict[str, Any] | None = None
 
@@ -94,7 +96,7 @@ class Profiler:
                 yield
             if number == chosen[-1]:
                 self.result = profile.finish()
-                self._report(self.result)
+                self._report(_as_text(self.result))
 
         return around
 
@@ -111,3 +113,24 @@ def _own_times(events: list[dict[str, Any]]) -> Iterator[tuple[str, int]]:
             yield enclosing[-1][0], -event["dur"]
         if operator in ("If", "Loop", "Scan"):
             enclosing.append((operator, event["ts"] + event["dur"]))
+
+
+def _as_text(profile: Mapping[str, Any]) -> str:
+    step = profile["seconds"]
+
+    def line(name: str, *seconds: float) -> str:
+        return "".join(f"{1000 * s:10.1f}" for s in seconds) + f"{sum(seconds) / step:8.1%}  {name}"
+
+    large = {name: s for name, s in profile["operators"].items() if s >= _LEAST_SHOWN * step}
+    inside = step - profile["outside_stages"]
+    return "\n".join(
+        [
+            f"Milliseconds in a step, averaged over {profile['steps']}: {1000 * step:.1f}",
+            f"{'forward':>10}{'backward':>10}{'share':>8}  stage, by the value that it ends at",
+            *(line(name, *passes.values()) for name, passes in profile["stages"].items()),
+            f"{'time':>10}{'share':>8}  operator",
+            *(line(name, seconds) for name, seconds in large.items()),
+            line("other operators, and the runtime's own work", inside - sum(large.values())),
+            line("outside the runtime: data, sums, the optimizer", profile["outside_stages"]),
+        ]
+    )

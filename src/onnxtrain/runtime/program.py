@@ -27,13 +27,15 @@ from onnxtrain.errors import GradientError, OnnxTrainError
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import require_known_operators
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import downstream, made_by, nodes_for
+from onnxtrain.graph.walk import OWN_STAGE, downstream, made_by, nodes_for
 from onnxtrain.ops.selection import unrounded
+from onnxtrain.partition import stages as staging
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.device_support import added
 from onnxtrain.runtime.devices import on_host
-from onnxtrain.runtime.kernels import added
-from onnxtrain.runtime.stage import Stage, Template
-from onnxtrain.transforms import stages as staging
+from onnxtrain.runtime.loss_stage import LossStage
+from onnxtrain.runtime.stage import Stage
+from onnxtrain.runtime.template import Template
 
 Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
 """Makes the named parameters present for a while, and their gradients too if asked."""
@@ -53,9 +55,6 @@ class Tape:
     stages: list[dict[str, Array]]
     recomputed: Collection[Stage]
     """These kept only their inputs, and run forward again just before their backward pass."""
-
-    def copy(self) -> "Tape":
-        return Tape(list(self.stages), self.recomputed)
 
 
 class Program:
@@ -160,15 +159,21 @@ class Program:
         output_gradients: Mapping[str, Array],
         parameters: MutableMapping[str, Array],
         into: Mapping[str, Array],
+        *,
+        again: bool = False,
     ) -> dict[str, Array]:
-        """Add gradients to those arrays of `into` that have their names, and return the rest."""
+        """Add gradients to those arrays of `into` that have their names, and return the rest.
+
+        The pass uses the tape up, unless it is to run `again`.
+        """
+        kept = list(tape.stages) if again else tape.stages
         if self.refusal and not self._barred.isdisjoint(output_gradients):
             raise self.refusal
         pending = {name: dy for name, dy in output_gradients.items() if name in self._seeded}
         scale = self._compute.scale.value if self._compute.scale else 1.0
         pending = _times(pending, scale)
         for stage in reversed(self.stages):
-            saved = tape.stages.pop()
+            saved = kept.pop()
             arrived = {name: pending.pop(name) for name in stage.output_names if name in pending}
             if not stage.reached:
                 continue
@@ -176,9 +181,9 @@ class Program:
                 if arrived:
                     if stage in tape.recomputed:
                         saved = stage.forward(ChainMap(saved, parameters), save=True)[1]
-                    shares = stage.backward(parameters, saved, arrived)
-                    _add_shares(shares, parameters, into, pending, 1 / scale)
-                    del shares
+                    found = stage.backward(parameters, saved, arrived, again=again)
+                    _accumulate(found, parameters, into, pending, 1 / scale)
+                    del found
             self.after_stage()
         return _times({n: on_host(g) for n, g in pending.items() if n in self._wrt}, 1 / scale)
 
@@ -200,8 +205,11 @@ class Program:
         devices = self._compute.place([staging.weight_count(graph) for graph in self._graphs])
         for graph, device in reversed(list(zip(self._graphs, devices, strict=True))):
             target = self._compute.target(self._opsets, device)
-            self.stages.insert(0, Stage(graph, self.reached, self._live, target, templates))
-            self.reached.update(self.stages[0].reached)
+            given = graph, self.reached, self._live, target
+            is_loss = graph.nodes and OWN_STAGE in graph.nodes[-1].meta
+            stage = LossStage(*given) if is_loss else Stage(*given, templates)
+            self.stages.insert(0, stage)
+            self.reached.update(stage.reached)
 
     def _load(self) -> None:
         self.notices = self._compute.notices((each.device, each.load()) for each in self.stages)
@@ -210,14 +218,14 @@ class Program:
             self.notices += unrounded(self._nodes)
 
     def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
-        # A shared template knows only its first stage's nodes, so this walks the whole graph.
+        # A partiald template knows only its first stage's nodes, so this walks the whole graph.
         builder = Builder(self.opset)
         seeds = [(value, Tensor(builder, value)) for value in seeded]
         return backpropagate(builder, self._nodes, seeds, wrt)[1]
 
 
-def _add_shares(
-    shares: Mapping[str, Array | Rows],
+def _accumulate(
+    found: Mapping[str, Array | Rows],
     parameters: Mapping[str, Array],
     into: Mapping[str, Array],
     pending: dict[str, Any],
@@ -225,18 +233,18 @@ def _add_shares(
 ) -> None:
     """Only what goes `into` a parameter's gradient is multiplied by the factor."""
     sums = []
-    for name, share in shares.items():
-        if isinstance(share, Rows) and name in into:
-            Rows(share.indices, share.values * factor if factor != 1 else share.values).add_to(
-                into[name]
-            )
-        elif isinstance(share, Rows):
+    for name, partial in found.items():
+        if isinstance(partial, Rows) and name in into:
+            Rows(
+                partial.indices, partial.values * factor if factor != 1 else partial.values
+            ).add_to(into[name])
+        elif isinstance(partial, Rows):
             pending[name] = on_host(pending.get(name, 0)) + np.zeros_like(parameters[name])
-            share.add_to(pending[name])
+            partial.add_to(pending[name])
         elif name in into:
-            sums.append((into[name], on_host(share)))
+            sums.append((into[name], on_host(partial)))
         else:
-            pending[name] = added(pending[name], share) if name in pending else share
+            pending[name] = added(pending[name], partial) if name in pending else partial
     in_chunks(operator.iadd if factor == 1 else lambda a, b: a.__iadd__(factor * b), sums)
 
 

@@ -1,6 +1,6 @@
 """What callers hold between a forward pass and its backward pass."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,13 @@ class Saved:
             raise OnnxTrainError("These saved values have been used. Call forward again.")
         outputs = {name: self._blanks[name] for name in self.program.output_names}
         gradients = checked_gradients(output_gradients, outputs)
-        tape = self._tape.copy() if again else self._tape
-        return self.program.backward(tape, gradients, parameters, into)
+        return self.program.backward(self._tape, gradients, parameters, into, again=again)
+
+    def gradients_of(self, names: Iterable[str], found: Mapping[str, Array]) -> dict[str, Array]:
+        """An input that none of the given gradients reached gets zeros."""
+        return {name: found[name] if name in found else self.zeros(name) for name in names}
 
     def zeros(self, name: str) -> Array:
-        """The gradient of an input that none of the given gradients reached."""
         return np.zeros_like(self._blanks[name])
 
 

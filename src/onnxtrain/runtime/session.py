@@ -65,7 +65,7 @@ class Session:
         """
         names = self.output_names if names is None else names
         profile = Profile.active
-        session = profile.twin(self, self._load) if profile else self._session
+        session = profile.copy_of(self, self._load) if profile else self._session
         began = time.perf_counter_ns()
         try:
             given = {name: self._placed(name, feeds[name]) for name in self.input_names}

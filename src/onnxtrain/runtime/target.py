@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.ops.selection import is_selected, with_kernels
+from onnxtrain.passes.mixed_precision import with_half_matmuls
+from onnxtrain.runtime.device_support import matmuls_on
 from onnxtrain.runtime.devices import Device
-from onnxtrain.runtime.kernels import products_on
-from onnxtrain.runtime.lowering import FUSED_PRODUCT, lowered, unfused
+from onnxtrain.runtime.lowering import FUSED_MATMUL, lowered, unfused
 from onnxtrain.runtime.session import Session
-from onnxtrain.transforms.half import with_half_products
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ class Target:
         # The stock MatMulNBits is fast only on a private, prepacked copy of its weight. Our kernel
         # and its formula read the mapped file instead.
         nodes = lowered(nodes, self.opset, ["MatMulNBits"], self._gets_kernel)
-        fused = FUSED_PRODUCT in products_on(self.device, ir.DataType.FLOAT)
+        fused = FUSED_MATMUL in matmuls_on(self.device, ir.DataType.FLOAT)
         return nodes if fused else unfused(nodes, self.opset)
 
     def load(
         self, nodes: list[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
     ) -> tuple[Session, list[ir.Node]]:
         """A session for lowered nodes, and the nodes as it runs them."""
-        if self.half and (able := products_on(self.device, self.half)):
-            nodes = with_half_products(nodes, outputs, self.half, able)
+        if self.half and (able := matmuls_on(self.device, self.half)):
+            nodes = with_half_matmuls(nodes, outputs, self.half, able)
         if self.is_native:
             nodes = with_kernels(nodes, outputs, int8=self.int8)
         return Session(to_proto(nodes, inputs, outputs, self.opsets), self.device), nodes

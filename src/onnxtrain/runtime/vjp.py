@@ -37,6 +37,6 @@ def vjp(
     def pullback(output_gradients: Mapping[str, Any]) -> dict[str, Array]:
         sums = {name: np.zeros_like(array) for name, array in parameters.items()}
         found = sums | saved.backward(output_gradients, parameters, sums, again=True)
-        return {name: found[name] if name in found else saved.zeros(name) for name in names}
+        return saved.gradients_of(names, found)
 
     return saved.take_outputs(), pullback

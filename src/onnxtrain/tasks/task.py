@@ -1,48 +1,175 @@
-"""What the fine-tuning job needs from each kind of model."""
+"""What a task is, and what all tasks do alike."""
 
-from collections.abc import Mapping
+import abc
+import functools
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from onnxtrain.arrays import Feeds
+from onnxtrain.data.corpus import Corpus, Reading, Selection, Stored
+from onnxtrain.data.store import Progress
+from onnxtrain.export.report.findings import Findings, no_room_for
 from onnxtrain.graph.storage import Array
-from onnxtrain.tasks.corpus import Corpus, Selection
-from onnxtrain.tasks.observer import Observer
-from onnxtrain.tasks.settings import Settings
-from onnxtrain.training.strategy import Learner, Strategy
-from onnxtrain.transforms.tuning import Tuning
+from onnxtrain.lora.adapters import LoRA
+from onnxtrain.losses.cross_entropy import LOSS
+from onnxtrain.models.decoder import Decoder
+from onnxtrain.models.encoder import Encoder
+from onnxtrain.models.folder import ModelFolder
+from onnxtrain.observer import Observer
+from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.footprint import Footprint
+from onnxtrain.runtime.network import Network
+from onnxtrain.runtime.plan import Demand
+from onnxtrain.runtime.ruler import Extent
+from onnxtrain.tasks import TASKS
+from onnxtrain.training.step import Strategy
+
+Model = TypeVar("Model", Decoder, Encoder)
+Example = TypeVar("Example")
+_USUAL_ROWS = 64
 
 
-class Task(Learner, Protocol):
-    settings: Settings
-    """With the task's defaults filled in."""
-    tuning: Tuning
-    lr_scales: dict[str, float]
-    corpus: Corpus[Any]
-    scored_together: int
-    """How many rows to validate on at a time."""
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """For the options that the user leaves out."""
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the model's files."""
+    train: str
+    lr: float
+    lora_lr: float
+    batch_size: int
+    max_length: int
 
-    def slice_to(self, tokens: int) -> None:
-        """Run at most this many tokens at a time, but for a longer row."""
 
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What is trained, and how. The default trains nothing, and only scores."""
+
+    trainable: Sequence[str] = ()
+    lora: LoRA | None = None
+    seed: int = 0
+    label_smoothing: float = 0.0
+    batch_size: int = 1
+    compute: Compute = field(default_factory=Compute)
+
+
+class Task(abc.ABC, Generic[Model, Example]):
+    """A `Learner` for `training.step`. Rows are read, and the network is built, on first use."""
+
+    opens: ClassVar[type[Decoder | Encoder]]
+    metrics: Sequence[str] = ("loss",)
+    scored_together = 16
+    micro_batch_tokens = 1024
+    """The most that run at a time, unless one row has more. The memory plan may lower it."""
+    compares_with_base = False
+    """Whether the model can be scored before it is trained."""
+
+    def __init__(self, model: Model, reading: Reading, recipe: Recipe, observer: Observer) -> None:
+        self.model: Model = model
+        self.reading, self.recipe, self.observer = reading, recipe, observer
+        self.corpus = Corpus(reading, self.read, observer)
+        self.lr_scales: dict[str, float] = {}
+
+    @staticmethod
+    @abc.abstractmethod
+    def defaults(model: Model) -> Defaults: ...
+
+    @abc.abstractmethod
+    def read(self, files: list[Path], progress: Progress) -> Stored[Example]: ...
+
+    @abc.abstractmethod
     def first_row(self) -> dict[str, Any]:
         """`ids`, and `pieces` of `text` that are `supervised` or not; perhaps more."""
 
+    @abc.abstractmethod
+    def build(self) -> Network:
+        """The model with its loss."""
+
+    @abc.abstractmethod
+    def micro_batches(self, rows: Sequence[Example], training: bool) -> Iterator[Feeds]: ...
+
+    @abc.abstractmethod
+    def sample(self, lengths: Sequence[int]) -> Feeds:
+        """A micro-batch of rows of these lengths, for its sizes alone."""
+
+    @abc.abstractmethod
+    def largest(self, most_tokens: int) -> Sequence[Extent]:
+        """Bounds on the micro-batches that this limit allows. The last is a usual one's."""
+
+    @abc.abstractmethod
     def write(self, parameters: Mapping[str, Array], target: Path) -> None:
         """Fill the folder with what deploys."""
 
+    @abc.abstractmethod
+    def findings(self, tuned: ModelFolder, rows: Selection[Example]) -> Findings:
+        """What the report shows of the deployed model."""
 
-def validate(
-    task: Task, strategy: Strategy, rows: Selection[Any], observer: Observer
-) -> dict[str, float]:
-    """The mean of each score, without dropout or label smoothing."""
-    sums, count = np.zeros(len(task.scores)), 0
-    for group in rows.groups(task.scored_together * strategy.size, "Validating", observer):
-        sums += strategy.score(group)
-        count += task.count(group)
-    return dict(zip(task.scores, (sums / count).tolist(), strict=True))
+    @abc.abstractmethod
+    def predict(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The answers of the model as it is, on the stock runtime."""
+
+    @functools.cached_property
+    def network(self) -> Network:
+        return self.build()
+
+    def count(self, rows: Sequence[Example]) -> int:
+        return len(rows)
+
+    def tally(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Sequence[float]:
+        return [float(outputs[LOSS])]
+
+    def usual_rows(self) -> list[Example]:
+        rows = self.corpus.train.spread(min(_USUAL_ROWS, self.recipe.batch_size))
+        return [rows[index] for index in range(len(rows))]
+
+    def footprint(self, training: bool) -> Footprint:
+        return Footprint(self.network.program(training), self.sample)
+
+    def demand(self) -> Demand:
+        training, scoring = map(self.network.program, (True, False))
+        footprint, most = self.footprint(training=True), type(self).micro_batch_tokens
+        return Demand(training, footprint, self.largest, most, other_programs=[scoring])
+
+    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, float]:
+        """The metrics of the model as it is."""
+        strategy = Strategy()
+        strategy.learner, strategy.network = self, self.network
+        return self.means(strategy.score, rows, activity)
+
+    def means(
+        self,
+        score: Callable[[list[Example]], Array],
+        rows: Selection[Example],
+        activity: str,
+        ranks: int = 1,
+    ) -> dict[str, float]:
+        """`score` gives each metric's sum over some rows."""
+        sums, count = np.zeros(len(self.metrics)), 0
+        for group in rows.groups(self.scored_together * ranks, activity, self.observer):
+            sums += score(group)
+            count += self.count(group)
+        return dict(zip(self.metrics, (sums / count).tolist(), strict=True))
+
+    def findings_on(
+        self, tuned: Path, valid: Selection[Example] | None, limit: int | None
+    ) -> Findings:
+        """For the training rows if there are no others, and only if `limit` leaves room."""
+        found = no_room_for(tuned, limit) or self.findings(
+            ModelFolder.at(tuned), valid or self.corpus.train
+        )
+        return replace(found, held_out=bool(valid))
+
+    def _notify_padding(self, because: str | None) -> None:
+        if because and (self.recipe.trainable or self.recipe.lora):
+            self.observer.notify(
+                f"Rows are computed with their padding, which is slower: {because}."
+            )
+
+
+def task_named(name: str) -> type[Task[Any, Any]]:
+    kind: type[Task[Any, Any]] = pkgutil.resolve_name(TASKS[name])
+    return kind

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import Module, Parameter
 
-from onnxtrain.torch.twin import FORWARD_HOOKS, is_an_engines, matters, shape_of, widened
+from onnxtrain.torch.meta_copy import FORWARD_HOOKS, is_an_engines, matters, shape_of, widened
 
 _SIMPLE = (bool, int, float, str, type(None), np.generic)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from onnxtrain.torch.twin import is_gathered_by_hooks
+from onnxtrain.torch.meta_copy import is_gathered_by_hooks
 
 Work = Callable[..., tuple[Tensor, ...]]
 

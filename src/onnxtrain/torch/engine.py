@@ -1,4 +1,4 @@
-"""Running calls of a module on the runtime, and falling back to PyTorch aloud."""
+"""Running calls of a module on the runtime, and falling back to PyTorch with a warning."""
 
 import contextlib
 import gc
@@ -16,18 +16,19 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
+from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
-from onnxtrain.runtime.compute import Compute, Precision
+from onnxtrain.passes.modes import SEEDS
+from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import device_named
 from onnxtrain.torch import borrowing, trees
 from onnxtrain.torch.assumptions import details_of, settings_of
 from onnxtrain.torch.debugging import DebugOptions, LogLevel, save_export
 from onnxtrain.torch.export import Call, Export, export, path_of
 from onnxtrain.torch.function import Pass, array_of
+from onnxtrain.torch.meta_copy import HALF, widened
 from onnxtrain.torch.steps import Steps
-from onnxtrain.torch.twin import HALF, widened
-from onnxtrain.transforms.modes import SEEDS
 
 Ran = Literal["onnxruntime", "pytorch"]
 POLICY = "ORTMODULE_FALLBACK_POLICY"
@@ -194,8 +195,8 @@ class Engine:
                 -(2**31), 2**31, [steps.dropouts], dtype=torch.int32
             ).numpy()
         results, recomputes = {*exported.results, *exported.updates.values()}, self._recomputes()
-        last_reader = {name: step for step in steps.steps for name in step.input_names}
-        for step in steps.steps:
+        last_reader = {name: step for step in steps.stages for name in step.input_names}
+        for step in steps.stages:
             constants = {name: plain[name] for name in step.input_names if name in plain}
             outputs = [n for n in step.output_names if learns and n in steps.differentiable]
             run = Pass(

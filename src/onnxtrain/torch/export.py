@@ -19,7 +19,7 @@ from onnxtrain.graph.storage import name_of
 from onnxtrain.graph.walk import before_copies
 from onnxtrain.torch import custom_functions, tracing, trees
 from onnxtrain.torch.assumptions import Writes, version_of
-from onnxtrain.torch.twin import twin_of, widened
+from onnxtrain.torch.meta_copy import meta_copy_of, widened
 
 Call = Callable[..., Any]
 """Takes the module, and then the arguments."""
@@ -85,7 +85,7 @@ def export(
 
     def attempt(sizes: Sequence[Sequence[int]], fixes_ones: bool) -> Export:
         samples = tuple(map(_sample, sizes, (tensor.dtype for tensor in tensors)))
-        return _export(twin_of(module), call, samples, skeleton, fixes_ones)
+        return _export(meta_copy_of(module), call, samples, skeleton, fixes_ones)
 
     with contextlib.suppress(Exception):  # The second attempt shows any true fault.
         if hopeful and (found := attempt(hopeful, fixes_ones=False)).fits(tensors):
@@ -94,13 +94,13 @@ def export(
 
 
 def _export(
-    twin: torch.nn.Module,
+    meta_copy: torch.nn.Module,
     call: Call,
     samples: tuple[torch.Tensor, ...],
     skeleton: trees.Skeleton,
     fixes_ones: bool,
 ) -> Export:
-    flat = _Flat(twin, call, skeleton)
+    flat = _Flat(meta_copy, call, skeleton)
     sizes = tuple(
         {
             axis: torch.export.Dim.AUTO
@@ -121,10 +121,10 @@ def _export(
             raise OnnxTrainError(f"`forward` changes the parameter {next(iter(changed.values()))}")
         graph = program.model.graph
         arguments = list(map(name_of, graph.inputs))
-        parameters = _as_inputs(graph, twin.named_parameters(remove_duplicate=False))
-        buffers = _as_inputs(graph, twin.named_buffers(remove_duplicate=False))
+        parameters = _as_inputs(graph, meta_copy.named_parameters(remove_duplicate=False))
+        buffers = _as_inputs(graph, meta_copy.named_buffers(remove_duplicate=False))
         program.optimize()  # Only now, or it would fold the blank weights in.
-    graph, names = program.model.graph, [name for name, _ in twin.named_buffers()]
+    graph, names = program.model.graph, [name for name, _ in meta_copy.named_buffers()]
     count = len(graph.outputs) - len(names)
     updates = {
         name: value

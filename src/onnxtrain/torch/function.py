@@ -1,4 +1,4 @@
-"""A step as a function of PyTorch's autograd."""
+"""A stage as a function of PyTorch's autograd."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from torch.autograd.function import once_differentiable
 from onnxtrain.arrays import Rows
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.devices import on_host
-from onnxtrain.torch.steps import LastUse, Step
-from onnxtrain.torch.twin import widened
+from onnxtrain.runtime.stage import Stage
+from onnxtrain.torch.meta_copy import widened
 
 
 @dataclass
 class Pass:
     """One step of one call."""
 
-    step: Step
+    step: Stage
     constants: dict[str, Array]
     """The inputs that need no gradient."""
     differentiable: list[str]
@@ -28,7 +28,7 @@ class Pass:
     results: Collection[str]
     """The outputs that the user is given, and may write to."""
     tied: Collection[str]
-    """The parameters that several steps read. Autograd only adds a later share to the first."""
+    """The parameters that several stages read. Autograd adds a later gradient to the first."""
     recomputes: bool
 
     def run(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
@@ -73,7 +73,7 @@ class _Function(torch.autograd.Function):
         if arrived:
             if context.constants is not None:
                 saved = step.forward(context.constants | given, save=True)[1]
-            found = step.backward(given, LastUse(saved) if is_last else saved, _arrays(arrived))
+            found = step.backward(given, saved, _arrays(arrived), again=not is_last)
         if is_last:
             context.saved = context.constants = None  # The loss keeps this context alive.
         return None, *(
@@ -95,6 +95,8 @@ def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
     return {name: array_of(tensor) for name, tensor in tensors.items()}
 
 
-def _gradient(share: Array | Rows, like: Tensor, is_tied: bool) -> Tensor:
-    whole = share.dense(like.shape, frugal=is_tied) if isinstance(share, Rows) else on_host(share)
+def _gradient(partial: Array | Rows, like: Tensor, is_tied: bool) -> Tensor:
+    whole = (
+        partial.dense(like.shape, frugal=is_tied) if isinstance(partial, Rows) else on_host(partial)
+    )
     return torch.from_numpy(whole).to(like.device, like.dtype)

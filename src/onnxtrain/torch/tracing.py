@@ -197,7 +197,7 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The usual form becomes one node, so that the head before it can run in slices."""
+    """The usual form becomes one node, so that the head before it can run in chunks."""
     usual = logits.dim() == 2 and target.dtype == torch.int64 and reduction != "none"
     if not usual or any(each is not None for each in (weight, size_average, reduce)):
         options = size_average, ignore_index, reduce, reduction, label_smoothing

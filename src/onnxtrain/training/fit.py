@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.losses.cross_entropy import LOSS
 from onnxtrain.runtime.module import Module
 from onnxtrain.training.optimizers import SGD, AdamW, clip_grad_norm
-from onnxtrain.transforms.objectives import LOSS
 
 
 def fit(

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import math
 import signal
 import threading
 import time
@@ -10,9 +9,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from onnxtrain.arrays import clear
-from onnxtrain.training.optimizers import AdamW, limit_norm, step_by_norm
-from onnxtrain.training.strategy import Strategy
+from onnxtrain.training.optimizers import AdamW
+from onnxtrain.training.step import Strategy
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 
@@ -25,60 +23,45 @@ class Loop:
     """A step's rows, for all the ranks."""
     save: Callable[[int], None]
     save_every: int
-    max_norm: float = 1.0
     around_step: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
-    def run(self, done: int, steps: int, report: Callable[[dict[str, Any]], None]) -> int:
-        """Train until `steps` updates are made, or a signal asks to stop. Returns their number."""
-        saved_at, stops = time.monotonic(), False
-        with _stop_requests() as stop:
-            while done < steps and not stops:
+    def run(
+        self, done: int, steps: int, report: Callable[[dict[str, Any]], None]
+    ) -> tuple[int, int]:
+        """Train until `steps` updates are made. Returns their number, and any signal to stop."""
+        saved_at, stop = time.monotonic(), 0
+        with _stop_requests() as requests:
+            while done < steps and not stop:
                 with self.around_step():
-                    record = self._step(done)
+                    record = self.strategy.step(self.optimizer, self.batch(done), done + 1)
                 done += 1
-                report(record)
+                try:
+                    report(record)
+                except KeyboardInterrupt:  # From a callback. The step is whole, and can be saved.
+                    requests.append(signal.SIGINT)
                 overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-                overdue, stops = self.strategy.from_all([overdue, stop.is_set()]).max(0)
-                if done % self.save_every == 0 or done == steps or overdue or stops:
+                overdue, stop = self.strategy.from_all([overdue, max(requests, default=0)]).max(0)
+                if done % self.save_every == 0 or done == steps or overdue or stop:
                     self.save(done)
                     saved_at = time.monotonic()
-        return done
-
-    def _step(self, done: int) -> dict[str, Any]:
-        began, strategy, rows = time.perf_counter(), self.strategy, self.batch(done)
-        clear(strategy.gradients.values())
-        loss = strategy.accumulate(rows, done)
-        norm = strategy.gradient_norm()
-        limit_norm(strategy.gradients, norm, self.max_norm)
-        scale = {"loss_scale": strategy.scale.value} if strategy.scale else {}
-        updated, lr = step_by_norm(self.optimizer, norm)
-        return {
-            "step": done + 1,
-            "loss": loss if math.isfinite(loss) else None,
-            "grad_norm": norm if updated else None,
-            "lr": lr,
-            "seconds": round(time.perf_counter() - began, 6),
-            "tokens": sum(len(row.ids) for row in rows),
-            **scale,
-            **({} if updated else {"skipped": True}),
-        }
+        return done, int(stop)
 
 
 @contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
+def _stop_requests() -> Iterator[list[int]]:
     """The first Ctrl-C or SIGTERM lets the step finish and save. A second stops at once."""
-    stop = threading.Event()
+    requests: list[int] = []
 
-    def request(*_: object) -> None:
-        if stop.is_set():
+    def request(number: int, _: object) -> None:
+        if requests:
             raise KeyboardInterrupt
-        stop.set()
+        requests.append(number)
 
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
     previous = {number: signal.signal(number, request) for number in numbers}
     try:
-        yield stop
+        yield requests
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

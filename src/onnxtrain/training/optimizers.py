@@ -134,17 +134,8 @@ class AdamW(Optimizer):
         self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
 
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
-        first, second = self._betas
-        correction = math.sqrt(1 - second**self._steps)
-        adamw.update(
-            parameter,
-            gradient,
-            *state,
-            betas=self._betas,
-            step=lr * correction / (1 - first**self._steps),
-            epsilon=self._eps * correction,
-            kept=1 - lr * self._weight_decay,
-        )
+        k = adamw.factors(lr, *self._betas, self._eps, self._weight_decay, self._steps)
+        adamw.update(k, parameter, gradient, *state)
 
 
 class SGD(Optimizer):

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 import filelock
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import read_versioned, typed, write_json
+from onnxtrain.files import new_file, read_versioned, typed, write_json
 
 FORMAT_VERSION = 1
 
@@ -35,6 +35,10 @@ class RunFolder:
         self.events = path / "tensorboard"
         self._description = path / "run.json"
         self._metrics = path / "metrics.jsonl"
+
+    def rows(self, name: str) -> Path:
+        """Where the run keeps the rows that a program gave as its `data` or `valid`."""
+        return self.path.absolute() / "rows" / f"{name}.jsonl"
 
     @property
     def exists(self) -> bool:
@@ -83,6 +87,11 @@ class RunFolder:
         write_json(self._description, {"format_version": FORMAT_VERSION, **description})
         self._metrics.touch()
         os.truncate(self._metrics, min(metrics_bytes, self._metrics.stat().st_size))
+
+    def keep_rows(self, name: str, source: Path) -> None:
+        self.rows(name).parent.mkdir(exist_ok=True)
+        with source.open("rb") as rows, new_file(self.rows(name)) as file:
+            shutil.copyfileobj(rows, file)
 
     def log(self, record: dict[str, Any]) -> None:
         with self._metrics.open("ab") as file:

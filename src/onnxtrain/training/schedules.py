@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from typing import get_args
 
+from onnxtrain.choices import ScheduleKind
 from onnxtrain.errors import OnnxTrainError
-
-Kind = Literal["constant", "linear", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -16,16 +15,16 @@ class Schedule:
     Call it with the number of updates already made. No update within `steps` has a rate of zero.
     """
 
-    kind: Kind
+    kind: ScheduleKind
     lr: float
     _: KW_ONLY
     steps: int | None = None
     warmup: int = 0
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(Kind):
+        if self.kind not in get_args(ScheduleKind):
             raise OnnxTrainError(
-                f'No schedule is called "{self.kind}". Use one of {get_args(Kind)}.'
+                f'No schedule is called "{self.kind}". Use one of {get_args(ScheduleKind)}.'
             )
         if self.kind != "constant" and (self.steps is None or self.steps < 1):
             raise OnnxTrainError(f"A {self.kind} schedule needs `steps`, its number of updates.")

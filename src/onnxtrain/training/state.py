@@ -9,7 +9,7 @@ from onnxtrain.training import checkpoints
 from onnxtrain.training.checkpoints import Checkpoint
 from onnxtrain.training.optimizers import AdamW
 from onnxtrain.training.run_folder import RunFolder
-from onnxtrain.training.strategy import Strategy
+from onnxtrain.training.step import Strategy
 
 _OWNERS: dict[str, Callable[[str], str]] = {
     "parameters": lambda key: key,
@@ -50,7 +50,7 @@ class State:
         self._optimizer.load_state_dict(groups["optimizer"])
 
     def _groups(self) -> dict[str, dict[str, Array]]:
-        parameters = self._strategy.parameters | self._strategy.learner.buffers
+        parameters = self._strategy.parameters | self._strategy.network.buffers
         return {"parameters": parameters, "optimizer": self._optimizer.state_dict()}
 
     def _gathered(self, kind: str, parts: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:

@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.derivative import Pass
+from onnxtrain.choices import OptimizerKind
 from onnxtrain.graph.expression import INT64, Builder, Tensor
 from onnxtrain.graph.storage import name_of
 from onnxtrain.graph.walk import nodes_for
-from onnxtrain.runtime.passes import standalone, unused
+from onnxtrain.ops import adamw
+from onnxtrain.runtime.standalone import standalone, unused
 
-Rule = Literal["adamw", "sgd"]
 _OPSET = 21
-_SETTINGS: dict[Rule, dict[str, float]] = {
+_SETTINGS: dict[OptimizerKind, dict[str, float]] = {
     "adamw": {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "weight_decay": 0.01},
     "sgd": {"momentum": 0.0, "weight_decay": 0.0},
 }
 """The defaults are those of `AdamW` and `SGD`."""
-_SLOTS: dict[Rule, tuple[str, ...]] = {"adamw": ("mean", "square"), "sgd": ("velocity",)}
+_SLOTS: dict[OptimizerKind, tuple[str, ...]] = {"adamw": ("mean", "square"), "sgd": ("velocity",)}
 
 
 @dataclass
@@ -30,7 +30,7 @@ class UpdateGraph:
     """For each input and output: what it is, and which other tensor it belongs to."""
 
 
-def update_graph(rule: Rule, gradients: Mapping[ir.Value, str]) -> UpdateGraph:
+def update_graph(rule: OptimizerKind, gradients: Mapping[ir.Value, str]) -> UpdateGraph:
     """One update of these parameters, from the gradients with these names."""
     builder, graph = Builder(_OPSET), UpdateGraph()
     taken = {*map(name_of, gradients), *gradients.values()}
@@ -51,15 +51,21 @@ def update_graph(rule: Rule, gradients: Mapping[ir.Value, str]) -> UpdateGraph:
         # In double precision, since 1 - 0.999 has few digits left in single.
         numbers[name] = given(key := unused(name, taken), "setting", double)
         defaults[key] = ir.Tensor(np.array(default), name=key)
-    factors = _factors(rule, {name: each.cast(double) for name, each in numbers.items()}, step)
+    k = {name: each.cast(double) for name, each in numbers.items()}
+    lr, decay = k["learning_rate"], k["weight_decay"]
     for like, gradient_name in gradients.items():
         name = name_of(like)
         parameter = given(name, "parameter", like)
         gradient = given(gradient_name, "gradient", like, name)
         state = [given(unused(f"{name}.{s}", taken), "state", like, name) for s in _SLOTS[rule]]
-        k = {key: factor.cast(parameter.dtype) for key, factor in factors.items()}
-        update = _adamw if rule == "adamw" else _sgd
-        results = update(k, parameter, gradient * k["gradient_scale"], *state)
+        gradient *= k["gradient_scale"].cast(dtype := parameter.dtype)
+        if rule == "adamw":
+            factors = adamw.factors(lr, k["beta1"], k["beta2"], k["epsilon"], decay, step)
+            results = adamw.formula(factors, parameter, gradient, *state)
+        else:
+            gradient += parameter * decay.cast(dtype)
+            velocity = state[0] * k["momentum"].cast(dtype) + gradient
+            results = [parameter - velocity * lr.cast(dtype), velocity]
         for old, new in zip([parameter, *state], results, strict=True):
             new.value.name = unused(f"{old.value.name}.next", taken)
             graph.roles[name_of(new.value)] = "next", old.value.name
@@ -68,31 +74,3 @@ def update_graph(rule: Rule, gradients: Mapping[ir.Value, str]) -> UpdateGraph:
         rule, Pass(nodes_for(outputs), outputs), inputs, defaults, {"": _OPSET}
     )
     return graph
-
-
-def _factors(rule: Rule, numbers: dict[str, Tensor], step: Tensor) -> dict[str, Tensor]:
-    if rule == "sgd":
-        return numbers
-    first, second, rate = numbers["beta1"], numbers["beta2"], numbers["learning_rate"]
-    correction = (1 - second.op("Pow", step)).op("Sqrt")
-    return numbers | {
-        "rest1": 1 - first,
-        "rest2": 1 - second,
-        "floor": numbers["epsilon"] * correction,
-        "rate": rate * correction / (1 - first.op("Pow", step)),
-        "kept": 1 - rate * numbers["weight_decay"],
-    }
-
-
-def _adamw(
-    k: dict[str, Tensor], parameter: Tensor, gradient: Tensor, *state: Tensor
-) -> list[Tensor]:
-    mean = state[0] * k["beta1"] + gradient * k["rest1"]
-    square = state[1] * k["beta2"] + gradient * k["rest2"] * gradient
-    change = mean / (square.op("Sqrt") + k["floor"]) * k["rate"]
-    return [parameter * k["kept"] - change, mean, square]
-
-
-def _sgd(k: dict[str, Tensor], parameter: Tensor, gradient: Tensor, *state: Tensor) -> list[Tensor]:
-    velocity = state[0] * k["momentum"] + (gradient + parameter * k["weight_decay"])
-    return [parameter - velocity * k["learning_rate"], velocity]

@@ -16,8 +16,8 @@ from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
 from onnxtrain import machine
+from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.runtime.compute import Precision
 from onnxtrain.torch import DebugOptions, LogLevel
 from onnxtrain.torch.engine import Engine, Ran
 
@@ -119,7 +119,7 @@ class _Engines:
 
 @dataclass
 class _Smoother(LabelSmoother):
-    """The stock smoother's loss as a cross entropy, whose head can run in slices."""
+    """The stock smoother's loss as a cross entropy, whose head can run in chunks."""
 
     def __call__(
         self, output: Any, labels: Any, shift_labels: bool = False, num_items_in_batch: Any = None

@@ -6,39 +6,42 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import ACTIVATION, AFFINE, Trait, declare
 from onnxtrain.graph.walk import MICROSOFT
 from onnxtrain.ops import activation
 
+declare(activation.ACTIVATION_GRADIENT, traits=Trait.FUSED_GRADIENT)
 
-@gradient("Relu")
+
+@gradient("Relu", traits=ACTIVATION)
 def relu(node: Node, dy: Tensor) -> Gradients:
     return dy * (node.output > 0).cast(dy.dtype)
 
 
-@gradient("Sigmoid")
+@gradient("Sigmoid", traits=ACTIVATION)
 def sigmoid(node: Node, dy: Tensor) -> Gradients:
     y = node.output
     return dy * y * (1 - y)
 
 
-@gradient("Tanh")
+@gradient("Tanh", traits=ACTIVATION)
 def tanh(node: Node, dy: Tensor) -> Gradients:
     y = node.output
     return dy * (1 - y * y)
 
 
-@gradient("Erf")
+@gradient("Erf", traits=ACTIVATION)
 def erf(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     return dy * (-(x * x)).op("Exp") * (2 / math.sqrt(math.pi))
 
 
-@gradient(*activation.CURVES)
+@gradient(*activation.CURVES, traits=ACTIVATION)
 def gelu_or_swish(node: Node, dy: Tensor) -> Gradients:
     return dy.op(activation.ACTIVATION_GRADIENT, node.input(0), **activation.attributes_for(node))
 
 
-@gradient(activation.ACTIVATION)
+@gradient(activation.ACTIVATION, traits=ACTIVATION)
 def gated_activation(node: Node, dy: Tensor) -> Gradients:
     inputs = [dy, *node.inputs]
     return node.builder.emit(
@@ -46,7 +49,7 @@ def gated_activation(node: Node, dy: Tensor) -> Gradients:
     )
 
 
-@formula(f"{MICROSOFT}.FastGelu", f"{MICROSOFT}.BiasGelu")
+@formula(f"{MICROSOFT}.FastGelu", f"{MICROSOFT}.BiasGelu", traits=ACTIVATION)
 def biased_gelu(node: Node) -> list[Tensor]:
     approximate = "tanh" if node.source.op_type == "FastGelu" else "none"
     return [(node.input(0) + (node.optional(1) or 0)).op("Gelu", approximate=approximate)]
@@ -74,12 +77,12 @@ def log_softmax(node: Node, dy: Tensor) -> Gradients:
     return dy - node.output.op("Exp") * dy.sum(node.attribute("axis", -1))
 
 
-@gradient("LeakyRelu")
+@gradient("LeakyRelu", traits=ACTIVATION)
 def leaky_relu(node: Node, dy: Tensor) -> Gradients:
     return (node.input(0) > 0).where(dy, dy * node.attribute("alpha", 0.01))
 
 
-@gradient("PRelu", broadcasts=True)
+@gradient("PRelu", broadcasts=True, traits=ACTIVATION, roles=AFFINE)
 def parametric_relu(node: Node, dy: Tensor) -> Gradients:
     x, slope = node.inputs
     return (x > 0).where(dy, dy * slope), dy * x.op("Min", 0)
@@ -97,13 +100,13 @@ def shrink(node: Node, dy: Tensor) -> Gradients:
     return (node.input(0).op("Abs") > lambd).where(dy, 0)
 
 
-@gradient("Elu")
+@gradient("Elu", traits=ACTIVATION)
 def elu(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     return dy * (x > 0).where(1, x.op("Exp") * node.attribute("alpha", 1.0))
 
 
-@gradient("Selu")
+@gradient("Selu", traits=ACTIVATION)
 def selu(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     alpha: float = node.attribute("alpha", 1.6732632423543772)
@@ -111,25 +114,25 @@ def selu(node: Node, dy: Tensor) -> Gradients:
     return dy * gamma * (x > 0).where(1, x.op("Exp") * alpha)
 
 
-@gradient("Celu")
+@gradient("Celu", traits=ACTIVATION)
 def celu(node: Node, dy: Tensor) -> Gradients:
     alpha: float = node.attribute("alpha", 1.0)
     return dy * (node.input(0).op("Min", 0) / alpha).op("Exp")
 
 
-@gradient("HardSigmoid")
+@gradient("HardSigmoid", traits=ACTIVATION)
 def hard_sigmoid(node: Node, dy: Tensor) -> Gradients:
     y = node.output
     return ((y > 0) & (y < 1)).where(dy * node.attribute("alpha", 0.2), 0)
 
 
-@gradient("HardSwish")
+@gradient("HardSwish", traits=ACTIVATION)
 def hard_swish(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     return (x > -3).where(dy * (x < 3).where(x / 3 + 0.5, 1), 0)
 
 
-@gradient("Swish")
+@gradient("Swish", traits=ACTIVATION)
 def swish(node: Node, dy: Tensor) -> Gradients:
     alpha: float = node.attribute("alpha", 1.0)
     scaled = node.input(0) * alpha
@@ -137,19 +140,19 @@ def swish(node: Node, dy: Tensor) -> Gradients:
     return dy * gate * (1 + scaled * (1 - gate))
 
 
-@gradient("Mish")
+@gradient("Mish", traits=ACTIVATION)
 def mish(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     gate = x.op("Softplus").op("Tanh")
     return dy * (gate + x * x.op("Sigmoid") * (1 - gate * gate))
 
 
-@gradient("Softplus")
+@gradient("Softplus", traits=ACTIVATION)
 def softplus(node: Node, dy: Tensor) -> Gradients:
     return dy * node.input(0).op("Sigmoid")
 
 
-@gradient("Softsign")
+@gradient("Softsign", traits=ACTIVATION)
 def softsign(node: Node, dy: Tensor) -> Gradients:
     divisor = 1 + node.input(0).op("Abs")
     return dy / (divisor * divisor)

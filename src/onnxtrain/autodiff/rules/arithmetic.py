@@ -2,36 +2,39 @@
 
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import ARITHMETIC, POINTWISE, Trait, declare
+
+declare("IsNaN", traits=Trait.ELEMENTWISE | Trait.TOLERANT)
 
 
-@gradient("Add", "Sum", broadcasts=True)
+@gradient("Add", "Sum", broadcasts=True, traits=ARITHMETIC | Trait.LINEAR)
 def add(node: Node, dy: Tensor) -> Gradients:
     return [dy for _ in node.inputs]
 
 
-@gradient("Sub", broadcasts=True)
+@gradient("Sub", broadcasts=True, traits=ARITHMETIC | Trait.LINEAR)
 def sub(node: Node, dy: Tensor) -> Gradients:
     return dy, -dy
 
 
-@gradient("Mul", broadcasts=True)
+@gradient("Mul", broadcasts=True, traits=ARITHMETIC | Trait.LINEAR)
 def mul(node: Node, dy: Tensor) -> Gradients:
     a, b = node.inputs
     return dy * b, dy * a
 
 
-@gradient("Div", broadcasts=True)
+@gradient("Div", broadcasts=True, traits=ARITHMETIC)
 def div(node: Node, dy: Tensor) -> Gradients:
     _, b = node.inputs
     return dy / b, -(dy / b) * node.output
 
 
-@gradient("Neg")
+@gradient("Neg", traits=ARITHMETIC | Trait.LINEAR)
 def neg(node: Node, dy: Tensor) -> Gradients:
     return -dy
 
 
-@gradient("Pow", broadcasts=True, settings=[1])
+@gradient("Pow", broadcasts=True, settings=[1], traits=POINTWISE)
 def power(node: Node, dy: Tensor) -> Gradients:
     x, exponent = node.inputs
     n = exponent.cast(x.dtype)
@@ -41,38 +44,38 @@ def power(node: Node, dy: Tensor) -> Gradients:
     return dx, dn.cast(exponent.dtype)
 
 
-@gradient("Sqrt")
+@gradient("Sqrt", traits=POINTWISE)
 def sqrt(node: Node, dy: Tensor) -> Gradients:
     return 0.5 * dy / node.output
 
 
-@gradient("Reciprocal")
+@gradient("Reciprocal", traits=POINTWISE)
 def reciprocal(node: Node, dy: Tensor) -> Gradients:
     return -dy * node.output * node.output
 
 
-@gradient("Exp")
+@gradient("Exp", traits=POINTWISE)
 def exp(node: Node, dy: Tensor) -> Gradients:
     return dy * node.output
 
 
-@gradient("Log")
+@gradient("Log", traits=POINTWISE)
 def log(node: Node, dy: Tensor) -> Gradients:
     return dy / node.input(0)
 
 
-@gradient("Abs")
+@gradient("Abs", traits=ARITHMETIC)
 def absolute(node: Node, dy: Tensor) -> Gradients:
     return dy * node.input(0).op("Sign")
 
 
-@gradient("Where", broadcasts=True)
+@gradient("Where", broadcasts=True, traits=ARITHMETIC)
 def where(node: Node, dy: Tensor) -> Gradients:
     condition = node.input(0)
     return None, condition.where(dy, 0), condition.where(0, dy)
 
 
-@gradient("Cast")
+@gradient("Cast", traits=ARITHMETIC | Trait.RELAYOUT)
 def cast(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     return dy.cast(x.dtype) if x.dtype.is_floating_point() else dy
@@ -86,20 +89,20 @@ def cast_like(node: Node) -> list[Tensor]:
     return [x.op("Cast", to=int(like.dtype), **node.attributes)]
 
 
-@gradient("Mean", broadcasts=True)
+@gradient("Mean", broadcasts=True, traits=ARITHMETIC)
 def mean(node: Node, dy: Tensor) -> Gradients:
     return [dy / len(node.inputs) for _ in node.inputs]
 
 
-@gradient("Min", "Max", broadcasts=True)
+@gradient("Min", "Max", broadcasts=True, traits=ARITHMETIC)
 def extremum(node: Node, dy: Tensor) -> Gradients:
     """Inputs that tie share the gradient equally."""
     won = [x.equals(node.output).cast(dy.dtype) for x in node.inputs]
-    share = dy / sum(won[1:], won[0])
-    return [share * each for each in won]
+    split = dy / sum(won[1:], won[0])
+    return [split * each for each in won]
 
 
-@gradient("Clip", settings=[1, 2])
+@gradient("Clip", settings=[1, 2], traits=ARITHMETIC)
 def clip(node: Node, dy: Tensor) -> Gradients:
     x, low, high, y = node.input(0), node.optional(1), node.optional(2), node.output
     # Where the bounds cross, the upper one wins.

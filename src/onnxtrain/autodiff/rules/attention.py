@@ -21,6 +21,7 @@ from onnxtrain.autodiff.registry import (
 from onnxtrain.graph.body import Body, control
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
+from onnxtrain.graph.traits import AFFINE, MATMUL, Trait, declare
 from onnxtrain.graph.walk import INTERNAL, MICROSOFT, made_by, operator_of
 from onnxtrain.ops import attention_blocks as blocks
 from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
@@ -37,8 +38,12 @@ _INPUTS = ("q", "k", "v", "last", "first", "mask", "bias", "sink")
 Arranged = tuple[Operands, Sequence[Tensor]]
 """What an operator attends over, and its outputs after the first."""
 
+_ATTENDS = MATMUL | Trait.ATTENTION
+declare(_PROJECTING, roles=AFFINE)
+declare(ATTENTION_GRADIENT, traits=Trait.FUSED_GRADIENT)
 
-@formula(_ATTEND, keep_kernel=True)
+
+@formula(_ATTEND, keep_kernel=True, traits=_ATTENDS)
 def attend(node: Node) -> list[Tensor]:
     a = _operands(node)
     return [_join_heads(_output(a), a)]
@@ -53,28 +58,28 @@ def attend_gradient(node: Reached, dy: Tensor) -> Gradients:
         dy *= (a.first <= a.last).cast(dy.dtype)
     inputs = dict(zip(_INPUTS, node.source.inputs, strict=False))
     wanted = [name for name, value in inputs.items() if value in node.wanted]
-    shares = blocks.gradients(replace(a, dy=dy, expected=expected), wanted)
+    partials = blocks.gradients(replace(a, dy=dy, expected=expected), wanted)
     for name, broadcast in (("bias", a.bias), ("sink", a.sink)):
-        if broadcast and name in shares:
-            shares[name] = sum_to(shares[name], broadcast)
-    return list(map(shares.get, _INPUTS))
+        if broadcast and name in partials:
+            partials[name] = sum_to(partials[name], broadcast)
+    return list(map(partials.get, _INPUTS))
 
 
-@gradient(ATTENTION, settings=[5, 6])
+@gradient(ATTENTION, settings=[5, 6], traits=_ATTENDS)
 def causal_attention(node: Node, dy: Tensor) -> Gradients:
     inputs = [*map(node.optional, range(7)), dy]
     count = 3 if node.optional(1) else 1
     return node.builder.emit(ATTENTION_GRADIENT, inputs, count, **node.attributes)
 
 
-@gradient(DENSE_ATTENTION)
+@gradient(DENSE_ATTENTION, traits=_ATTENDS)
 def dense_attention(node: Node, dy: Tensor) -> Gradients:
     inputs = [*map(node.optional, range(4)), dy]
     return node.builder.emit(DENSE_ATTENTION_GRADIENT, inputs, 3, **node.attributes)
 
 
-@formula(_GROUPED, keep_kernel=True, settings=[7, 8, 12, 13])
-@formula(_MULTI_HEAD, _PROJECTING, keep_kernel=True)
+@formula(_GROUPED, keep_kernel=True, settings=[7, 8, 12, 13], traits=_ATTENDS)
+@formula(_MULTI_HEAD, _PROJECTING, keep_kernel=True, traits=_ATTENDS)
 def fused_attention(node: Node) -> list[Tensor]:
     a, caches = _ARRANGEMENTS[operator_of(node.source)](node)
     y = _join_heads(node.output, a) if _keeps_heads_apart(node) else node.output

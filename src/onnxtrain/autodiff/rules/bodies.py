@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from onnxtrain.autodiff.registry import formula, function_body
 from onnxtrain.autodiff.rules.attention import fused_attention, is_plain_standard
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import MATMUL, Trait
 
 
-@formula("Attention", keep_kernel=True, settings=[3])
+@formula("Attention", keep_kernel=True, settings=[3], traits=MATMUL | Trait.ATTENTION)
 def attention(node: Node) -> Sequence[Tensor | None]:
     if is_plain_standard(node):
         return fused_attention(node)

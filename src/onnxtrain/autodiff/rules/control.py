@@ -23,14 +23,15 @@ from onnxtrain.graph.body import Body, empty_sequence
 from onnxtrain.graph.control import Stack, State, Steps, steps_of
 from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.expression import END, Tensor
-from onnxtrain.graph.walk import bodies, captured, free_values, is_random
+from onnxtrain.graph.traits import is_random
+from onnxtrain.graph.walk import bodies, captured, free_values
 
-Shares = dict[ir.Value, Tensor]
+Partials = dict[ir.Value, Tensor]
 
 
 @gradient("If", all_outputs=True)
 def branch(node: Reached, dys: list[Tensor | None]) -> Gradients:
-    pulled: dict[str, tuple[Body, Shares]] = {}
+    pulled: dict[str, tuple[Body, Partials]] = {}
     blockers: list[Blocker] = []
     for name in ("then_branch", "else_branch"):
         source = node.attribute(name)
@@ -38,17 +39,19 @@ def branch(node: Reached, dys: list[Tensor | None]) -> Gradients:
         seeds = [
             (y, _entered(body, dy, y)) for y, dy in zip(source.outputs, dys, strict=True) if dy
         ]
-        shares, found = backpropagate(body, list(source), seeds, node.wanted)
-        pulled[name] = body, shares
+        partials, found = backpropagate(body, list(source), seeds, node.wanted)
+        pulled[name] = body, partials
         blockers += found
     if blockers:
         raise BlockedInside(blockers)
     outer = captured(node.source)
-    reached = [value for value in outer if any(value in shares for _, shares in pulled.values())]
+    reached = [
+        value for value in outer if any(value in partials for _, partials in pulled.values())
+    ]
     _require_floats(reached)
     branches = {}
-    for name, (body, shares) in pulled.items():
-        results = [shares.get(value) or zeros(body.read(value)) for value in reached]
+    for name, (body, partials) in pulled.items():
+        results = [partials.get(value) or zeros(body.read(value)) for value in reached]
         _require_repeatable(body.nodes_for(results))
         branches[name] = body.finish([], results)
     results = node.builder.emit("If", node.inputs, len(reached), **branches) if reached else []
@@ -62,15 +65,15 @@ def loop(node: Reached, dys: list[Tensor | None]) -> Gradients:
     builder, outer = node.builder, captured(node.source)
     arrived = {y: dy for y, dy in zip(node.source.outputs, dys, strict=True) if dy}
     back = _pull_step(node, steps, arrived)
-    body, shares = back.body, back.shares
-    summed = [value for value in outer if value in shares]
-    stacked = [stack for stack in steps.read if stack.part in shares]
+    body, partials = back.body, back.partials
+    summed = [value for value in outer if value in partials]
+    stacked = [stack for stack in steps.read if stack.part in partials]
     _require_floats([*summed, *(s.before for s in back.carried), *(s.part for s in stacked)])
-    sums = [body.input(value.type, value.shape) for value in summed]
+    sums = [body.parameter(value.type, value.shape) for value in summed]
     results = [
-        *(shares.get(state.before) or zeros(body.read(state.before)) for state in back.carried),
-        *(total(so_far, shares[value]) for so_far, value in zip(sums, summed, strict=True)),
-        *(shares[stack.part] for stack in stacked),
+        *(partials.get(state.before) or zeros(body.read(state.before)) for state in back.carried),
+        *(total(so_far, partials[value]) for so_far, value in zip(sums, summed, strict=True)),
+        *(partials[stack.part] for stack in stacked),
     ]
     if not results:
         return []
@@ -102,12 +105,12 @@ def loop(node: Reached, dys: list[Tensor | None]) -> Gradients:
 
 @dataclass(frozen=True)
 class _StepBack:
-    """The gradients that enter one step from its results, and the shares that leave it."""
+    """The gradients that enter one step from its results, and those that leave it."""
 
     body: Body
     carried: dict[State, Tensor]
     written: dict[Stack, Tensor]
-    shares: Shares
+    partials: Partials
 
 
 def _pull_step(node: Reached, steps: Steps, arrived: Mapping[ir.Value, Tensor]) -> _StepBack:
@@ -116,26 +119,28 @@ def _pull_step(node: Reached, steps: Steps, arrived: Mapping[ir.Value, Tensor]) 
     states = [state for state in steps.states if state.final in arrived]
     while True:  # A state that gets a gradient in one step brings it into the step before.
         body = Body(node.builder.opset, steps.body)
-        carried = {s: body.input(s.after.type, s.after.shape) for s in states}
+        carried = {s: body.parameter(s.after.type, s.after.shape) for s in states}
         written = {
-            s: body.input(s.part.type, s.part.shape) for s in steps.written if s.whole in arrived
+            s: body.parameter(s.part.type, s.part.shape)
+            for s in steps.written
+            if s.whole in arrived
         }
         seeds = [(s.after, dy) for s, dy in carried.items()]
         seeds += [(s.part, dy) for s, dy in written.items()]
-        shares, blockers = backpropagate(body, list(steps.body), seeds, wrt)
-        if more := [s for s in steps.states if s.before in shares and s not in carried]:
+        partials, blockers = backpropagate(body, list(steps.body), seeds, wrt)
+        if more := [s for s in steps.states if s.before in partials and s not in carried]:
             states += more
         elif blockers:
             raise BlockedInside(blockers)
         else:
-            return _StepBack(body, carried, written, shares)
+            return _StepBack(body, carried, written, partials)
 
 
 @dataclass(frozen=True)
 class _Record:
     count: Tensor
     """How many steps ran."""
-    tapes: Shares
+    tapes: Partials
     """What each step was given, by the body's input."""
     ends: dict[State, Tensor]
     """A value in the shape that each state ends with."""
@@ -155,7 +160,7 @@ def _replay(node: Reached, steps: Steps, needed: Collection[ir.Value]) -> _Recor
     listed, stacked = ([v for v in taped if (v in steady) == kind] for kind in (False, True))
 
     body = Body(builder.opset, source)
-    bound: Shares = {}
+    bound: Partials = {}
     if is_loop:
         limit, condition = node.optional(0), node.optional(1)
         step, going, goes_on = map(body.read, [*source.inputs[:2], source.outputs[0]])
@@ -166,8 +171,8 @@ def _replay(node: Reached, steps: Steps, needed: Collection[ir.Value]) -> _Recor
         step, going = body.loop_inputs()
         goes_on = going
         bound = {s.part: _part(body.read(s.whole), s, step, body.read(limit)) for s in steps.read}
-    counter = body.input(step.value.type, ir.Shape([]))
-    lists = [body.input(ir.SequenceType(value.type)) for value in listed if value.type]
+    counter = body.parameter(step.value.type, ir.Shape([]))
+    lists = [body.parameter(ir.SequenceType(value.type)) for value in listed if value.type]
     results = [
         counter + 1,
         *(body.read(state.after) for state in steps.states),

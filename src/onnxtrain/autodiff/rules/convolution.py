@@ -3,10 +3,13 @@
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.autodiff.windows import Windows, by_channel, count, spatial_rank
 from onnxtrain.graph.expression import Node, Tensor, matmul
+from onnxtrain.graph.traits import AFFINE, MATMUL, Trait
 from onnxtrain.graph.walk import MICROSOFT
 
+_CONVOLVES = MATMUL | Trait.CONVOLUTION
 
-@gradient("Conv")
+
+@gradient("Conv", traits=_CONVOLVES | Trait.BILINEAR, roles=AFFINE)
 def conv(node: Node, dy: Tensor) -> Gradients:
     x, w = node.inputs[:2]
     windows, group = _windows(node), node.attribute("group", 1)
@@ -15,7 +18,7 @@ def conv(node: Node, dy: Tensor) -> Gradients:
     return dx, dw.reshape(w.shape), _channel_sums(dy)
 
 
-@gradient("ConvTranspose")
+@gradient("ConvTranspose", traits=_CONVOLVES | Trait.BILINEAR, roles=AFFINE)
 def conv_transpose(node: Node, dy: Tensor) -> Gradients:
     x, w = node.inputs[:2]
     windows, group = _windows(node), node.attribute("group", 1)
@@ -44,7 +47,7 @@ def col2im(node: Node, dy: Tensor) -> Gradients:
     return image.op("Gather", offsets.unsqueeze(1) + starts, axis=2).reshape(x.shape)
 
 
-@formula(f"{MICROSOFT}.FusedConv")
+@formula(f"{MICROSOFT}.FusedConv", traits=_CONVOLVES, roles=AFFINE)
 def fused_conv(node: Node) -> list[Tensor]:
     names = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
     attributes = {name: node.attribute(name) for name in names}
@@ -56,7 +59,7 @@ def fused_conv(node: Node) -> list[Tensor]:
     return [_activated(y, activation, **dict(zip(("alpha", "beta"), settings, strict=False)))]
 
 
-@formula(f"{MICROSOFT}.FusedGemm")
+@formula(f"{MICROSOFT}.FusedGemm", traits=MATMUL)
 def fused_gemm(node: Node) -> list[Tensor]:
     attributes = {name: node.attribute(name) for name in ("alpha", "beta", "transA", "transB")}
     y = node.input(0).op("Gemm", node.input(1), node.optional(2), **attributes)
@@ -102,7 +105,7 @@ def _correlate(windows: Windows, x: Tensor, dy: Tensor, group: int) -> Tensor:
         swapped = {"strides": windows.dilations, "dilations": windows.strides}
         dw = x.op("Conv", dy.transpose(1, 0, *spatial), group=group, **swapped)
         return dw.transpose(1, 0, *spatial)
-    # One large product. With channels last, gathering the windows copies whole runs of them.
+    # One large matmul. With channels last, gathering the windows copies whole runs of them.
     starts, offsets = windows.places(windows.extent(x), windows.extent(dy))
     patches = by_channel(x).transpose(0, 2, 1).op("Gather", starts.unsqueeze(1) + offsets, axis=1)
     dw = matmul(by_channel(dy).transpose(0, 2, 1).rows(2), patches.rows(2), flip_a=True)

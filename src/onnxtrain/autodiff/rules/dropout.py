@@ -1,10 +1,14 @@
-"""Dropout, as a graph has it written."""
+"""Dropout, as a graph has it written, and the other operators that draw random numbers."""
 
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import Trait, declare
+
+declare("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform", traits=Trait.RANDOM)
+declare("RandomNormalLike", "RandomUniformLike", traits=Trait.RANDOM)
 
 
-@formula("Dropout", settings=[1])
+@formula("Dropout", settings=[1], traits=Trait.RANDOM | Trait.ACTIVATION | Trait.TOLERANT)
 def with_mask(node: Node) -> list[Tensor]:
     """The gradient needs the mask, which is an optional output."""
     if len(node.outputs) > 1 and node.source.outputs[1].name:

@@ -4,11 +4,12 @@ from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.autodiff.rules.indexing import moved_back
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import MATMUL
 
 Labelled = tuple[str, Tensor]
 
 
-@gradient("Einsum")
+@gradient("Einsum", traits=MATMUL, roles=("weight", "weight"))
 def einsum(node: Node, dy: Tensor) -> Gradients:
     terms, result = _parse(node.attribute("equation"))
     operands = list(zip(terms, node.inputs, strict=True))

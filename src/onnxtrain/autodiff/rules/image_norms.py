@@ -3,9 +3,19 @@
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.autodiff.windows import by_channel, count
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import AFFINE, Trait, declare
+
+_BATCH_NORM = (*AFFINE, "running_mean", "running_var")
+declare("GroupNormalization", roles=AFFINE)
 
 
-@gradient("BatchNormalization", all_outputs=True, settings=[3, 4])
+@gradient(
+    "BatchNormalization",
+    all_outputs=True,
+    settings=[3, 4],
+    traits=Trait.TOLERANT,
+    roles=_BATCH_NORM,
+)
 def batch_norm(node: Node, dys: list[Tensor | None]) -> Gradients:
     x, scale, _, mean, variance = node.inputs
     dy, dmean, dvariance = (*dys, None, None)[:3]
@@ -28,7 +38,7 @@ def batch_norm(node: Node, dys: list[Tensor | None]) -> Gradients:
     return dx.reshape(x.shape), dscale, dshift, *running
 
 
-@gradient("InstanceNormalization")
+@gradient("InstanceNormalization", roles=AFFINE)
 def instance_norm(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     size = count(x.span(2, None)).cast(x.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.graph.expression import INT64, Node, Tensor, concat
+from onnxtrain.graph.traits import MOVE, Trait
 
 
 def scatter_add(like: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
@@ -32,7 +33,7 @@ def moved_back(x: Tensor, dy: Tensor, move: Callable[[Tensor], Tensor]) -> Tenso
     return zeros.scatter(sources.rows(0), dy.rows(0), axis=1).reshape(x.shape)
 
 
-@gradient("Gather")
+@gradient("Gather", traits=Trait.TOLERANT, roles=("weight",))
 def gather(node: Node, dy: Tensor) -> Gradients:
     data, indices = node.inputs
     dense = scatter_add(data, indices, dy, node.attribute("axis", 0))
@@ -42,13 +43,13 @@ def gather(node: Node, dy: Tensor) -> Gradients:
     return dense
 
 
-@gradient("GatherElements")
+@gradient("GatherElements", traits=Trait.TOLERANT)
 def gather_elements(node: Node, dy: Tensor) -> Gradients:
     data, indices = node.inputs
     return data.zeros_like().scatter(indices, dy, node.attribute("axis", 0))
 
 
-@gradient("GatherND", "Compress")
+@gradient("GatherND", "Compress", traits=Trait.TOLERANT)
 def select(node: Node, dy: Tensor) -> Gradients:
     x, choice = node.inputs
     operator = node.source.op_type
@@ -79,7 +80,7 @@ def one_hot(node: Node, dy: Tensor) -> Gradients:
     return indices.zeros_like(), depth.zeros_like(), concat([off, on], 0).reshape_like(values)
 
 
-@gradient("Slice")
+@gradient("Slice", traits=MOVE)
 def slice_(node: Node, dy: Tensor) -> Gradients:
     x, starts, ends = node.inputs[:3]
     builder = node.builder
@@ -94,7 +95,7 @@ def slice_(node: Node, dy: Tensor) -> Gradients:
     return moved_back(x, dy, lambda numbers: numbers.op("Slice", starts, ends, axes, steps))
 
 
-@gradient("Pad", settings=[2])
+@gradient("Pad", settings=[2], traits=Trait.TOLERANT)
 def pad(node: Node, dy: Tensor) -> Gradients:
     x, pads = node.inputs[:2]
     fill, axes = node.optional(2), node.optional(3)

@@ -4,12 +4,22 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import INT64, Node, Tensor
+from onnxtrain.graph.traits import MATMUL, Trait, declare
 from onnxtrain.graph.walk import INTERNAL, MICROSOFT
 
 _FLOAT = ir.DataType.FLOAT
 
+DYNAMIC_MATMUL = f"{MICROSOFT}.DynamicQuantizeMatMul"
+_DEQUANTIZERS = "DequantizeLinear", f"{MICROSOFT}.DequantizeLinear"
 FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
 """`QuantizeLinear` and back. With no scale it is `DynamicQuantizeLinear` and back."""
+
+# These have no rule of their own: `straight_through` replaces the runs that they are part of.
+declare("QuantizeLinear", f"{MICROSOFT}.QuantizeLinear", settings=[1, 2])
+declare("MatMulInteger", traits=MATMUL, quantized=1)
+declare("ConvInteger", traits=MATMUL | Trait.CONVOLUTION, quantized=1)
+declare(f"{MICROSOFT}.MatMulIntegerToFloat", traits=MATMUL, quantized=1, settings=[2, 3])
+declare(f"{MICROSOFT}.QAttention", traits=MATMUL | Trait.ATTENTION, quantized=1, settings=[3, 4])
 
 
 def scaled(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
@@ -21,13 +31,15 @@ def kernel_weights(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor
     return scaled(levels, _along(scale, levels, 0), zero and _along(zero, levels, 0))
 
 
-@formula(f"{MICROSOFT}.DynamicQuantizeMatMul", keep_kernel=True, settings=[2, 3])
+@formula(
+    DYNAMIC_MATMUL, keep_kernel=True, settings=[2, 3], traits=MATMUL | Trait.LAYER, quantized=1
+)
 def dynamic_quantize_matmul(node: Node) -> list[Tensor]:
     x, levels, scale = node.inputs[:3]
     return [x @ scaled(levels, scale, node.optional(3)) + (node.optional(4) or 0)]
 
 
-@formula("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear", keep_kernel=True, settings=[0, 1, 2])
+@formula(*_DEQUANTIZERS, keep_kernel=True, settings=[0, 1, 2], quantized=0)
 def dequantize_linear(node: Node) -> list[Tensor]:
     # A gradient goes on into the levels, so that whatever made them can refuse it.
     levels = node.input(0)

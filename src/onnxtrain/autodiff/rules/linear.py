@@ -1,18 +1,22 @@
-"""Matrix products and determinants."""
+"""Matmuls and determinants."""
 
 import numpy as np
 
 from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
 from onnxtrain.graph.expression import Node, Tensor, matmul
+from onnxtrain.graph.traits import AFFINE, MATMUL, Trait
 from onnxtrain.graph.walk import MICROSOFT
 
 _SMALL_MATRIX = 8
 """Cofactors are exact for a singular matrix too, but their cost grows with the fifth power."""
 
+_LAYER = MATMUL | Trait.BILINEAR | Trait.LAYER
 
-@gradient("MatMul", f"{MICROSOFT}.FusedMatMul", "Gemm")
-def product(node: Node, dy: Tensor) -> Gradients:
+
+@gradient("Gemm", traits=MATMUL | Trait.BILINEAR, roles=AFFINE)
+@gradient("MatMul", f"{MICROSOFT}.FusedMatMul", traits=_LAYER, roles=("weight", "weight"))
+def matmul_gradient(node: Node, dy: Tensor) -> Gradients:
     if node.attribute("transBatchA") or node.attribute("transBatchB"):
         raise UnsupportedError("has no gradient rule for transBatchA or transBatchB")
     a, b = node.input(0), node.input(1)
@@ -22,7 +26,7 @@ def product(node: Node, dy: Tensor) -> Gradients:
         stacked = left.shape.op("Shape").op("Max", right.shape.op("Shape")) - 2
         rows, columns = left.size(-1 if flip_a else -2), right.size(-2 if flip_b else -1)
         dy = dy.reshape(dy.shape.slice(0, 0, stacked), rows, columns)
-    da, db = _pull_product(left, right, dy, flip_a, flip_b, node.attribute("alpha", 1.0))
+    da, db = _pull_back(left, right, dy, flip_a, flip_b, node.attribute("alpha", 1.0))
     c = node.optional(2)
     dc = sum_to(dy, c) * node.attribute("beta", 1.0) if c else None
     return sum_to(da, left).reshape_like(a), sum_to(db, right).reshape_like(b), dc
@@ -42,7 +46,7 @@ def determinant(node: Node, dy: Tensor) -> Gradients:
     return (dy * node.output).unsqueeze(-2, -1) * inverse
 
 
-def _pull_product(
+def _pull_back(
     a: Tensor, b: Tensor, dy: Tensor, flip_a: bool, flip_b: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     if flip_a:
@@ -50,7 +54,7 @@ def _pull_product(
     else:
         da = matmul(dy, b, flip_b=not flip_b, scale=scale)
         if b.rank == 2 and a.rank != 2:
-            # One product over all rows, rather than a weight-sized one for each batch entry.
+            # One matmul over all rows, rather than a weight-sized one for each batch entry.
             a, dy = a.rows(), dy.rows()
     if flip_b:
         return da, matmul(dy, a, flip_a=True, flip_b=flip_a, scale=scale)

@@ -3,11 +3,15 @@
 from onnxtrain.autodiff.driver import Reached
 from onnxtrain.autodiff.registry import Gradients, formula, gradient
 from onnxtrain.graph.expression import Node, Size, Tensor
+from onnxtrain.graph.traits import AFFINE, Trait, declare
 from onnxtrain.graph.walk import MICROSOFT
 from onnxtrain.ops import norm
 
+declare("LayerNormalization", "RMSNormalization", roles=AFFINE)
+declare(norm.NORM_GRADIENT, traits=Trait.FUSED_GRADIENT)
 
-@gradient(*norm.NORMS, broadcasts=True)
+
+@gradient(*norm.NORMS, broadcasts=True, traits=Trait.NORM | Trait.ALONG_AXIS | Trait.CHEAP)
 def normalisation(node: Reached, dy: Tensor) -> Gradients:
     x, scale, attributes = node.input(0), node.input(1), norm.attributes_for(node)
     if norm.stands_for(node):

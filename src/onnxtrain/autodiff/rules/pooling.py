@@ -3,9 +3,10 @@
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
 from onnxtrain.autodiff.windows import Windows, by_channel, count, summable
 from onnxtrain.graph.expression import INT64, Node, Tensor
+from onnxtrain.graph.traits import Trait
 
 
-@gradient("MaxPool")
+@gradient("MaxPool", traits=Trait.TOLERANT)
 def max_pool(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     attributes = _attributes(node) | {"storage_order": 0}
@@ -16,14 +17,14 @@ def max_pool(node: Node, dy: Tensor) -> Gradients:
     return sums.reshape(x.shape).cast(x.dtype)
 
 
-@gradient("AveragePool")
+@gradient("AveragePool", traits=Trait.TOLERANT)
 def average_pool(node: Node, dy: Tensor) -> Gradients:
     x, windows = node.input(0), _windows(node)
     ones = node.builder.full(node.builder.sizes(1, 1, windows.extent(x)), 1, dy.dtype)
     # Pooling ones gives each window's real elements over its divisor, however that is counted.
     real = windows.cover(ones, dy).op("Conv", _box(windows, dy), **windows.steps)
-    share = ones.op("AveragePool", **_attributes(node)) / real.op("Max", 1)
-    return _spread(windows, dy * share, x)
+    fraction = ones.op("AveragePool", **_attributes(node)) / real.op("Max", 1)
+    return _spread(windows, dy * fraction, x)
 
 
 @gradient("LpPool")
@@ -32,13 +33,13 @@ def lp_pool(node: Node, dy: Tensor) -> Gradients:
     return _signed_power(x, p - 1) * _spread(_windows(node), _over_norm(dy, node.output, p), x)
 
 
-@gradient("GlobalAveragePool")
+@gradient("GlobalAveragePool", traits=Trait.TOLERANT)
 def global_average_pool(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     return (dy / count(x.span(2, None)).cast(dy.dtype)).expand(x.shape)
 
 
-@gradient("GlobalMaxPool")
+@gradient("GlobalMaxPool", traits=Trait.TOLERANT)
 def global_max_pool(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     flat = by_channel(x)

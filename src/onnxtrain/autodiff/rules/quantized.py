@@ -7,6 +7,7 @@ from onnxtrain.autodiff.broadcasting import sum_to
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.autodiff.rules.indexing import scatter_add
 from onnxtrain.graph.expression import Node, Tensor, matmul
+from onnxtrain.graph.traits import MATMUL, Trait, declare
 from onnxtrain.graph.walk import MICROSOFT
 from onnxtrain.ops.linear import LINEAR, quantized_matmul
 from onnxtrain.ops.quantized import GATHER, MATMUL_NBITS, Quantized, obstacle
@@ -21,8 +22,10 @@ _NF4 = np.array(
 _CODES = (np.hstack([_FP4, -_FP4]), _NF4)
 """What the sixteen codes of `MatMulBnb4` stand for, by `quant_type`."""
 
+declare(LINEAR, traits=Trait.FUSED_GRADIENT)
 
-@formula(MATMUL_NBITS, keep_kernel=True, settings=[2, 3])
+
+@formula(MATMUL_NBITS, keep_kernel=True, settings=[2, 3], traits=MATMUL | Trait.LAYER, quantized=1)
 def matmul_nbits(node: Node) -> list[Tensor]:
     y = quantized_matmul(node.input(0), weights_of(node), transposed=True)
     return [y + (node.optional(5) or 0)]
@@ -44,7 +47,13 @@ def weights_of(matmul_nbits: Node) -> Quantized:
     return Quantized.of(matmul_nbits, matmul_nbits.optional(4))
 
 
-@formula(f"{MICROSOFT}.MatMulBnb4", keep_kernel=True, settings=[2])
+@formula(
+    f"{MICROSOFT}.MatMulBnb4",
+    keep_kernel=True,
+    settings=[2],
+    traits=MATMUL | Trait.LAYER,
+    quantized=1,
+)
 def matmul_bnb4(node: Node) -> list[Tensor]:
     return [matmul(node.input(0), decode(node), flip_b=True)]
 
@@ -63,7 +72,7 @@ def decode(node: Node) -> Tensor:
     return (weights.reshape(-1).slice(0, 0, count) if spare else weights).reshape(rows, columns)
 
 
-@gradient(GATHER, settings=[2])
+@gradient(GATHER, settings=[2], quantized=0)
 def gather_block_quantized(node: Node, dy: Tensor) -> Gradients:
     packed, indices, scales = node.inputs[:3]
     axis, blocked = node.attribute("gather_axis", 0), node.attribute("quantize_axis", 1)
@@ -71,9 +80,9 @@ def gather_block_quantized(node: Node, dy: Tensor) -> Gradients:
         raise UnsupportedError("has a gradient rule only for rows with blocks along the last axis")
     attributes = {name: node.attribute(name) for name in node.source.attributes}
     ones = node.builder.full(scales.shape, 1, scales.dtype)
-    shares = dy * packed.op(GATHER, indices, ones, node.optional(3), **attributes)
+    partials = dy * packed.op(GATHER, indices, ones, node.optional(3), **attributes)
     blocks, block = scales.size(-1), node.attribute("block_size", 128)
     sizes = node.builder.sizes
-    whole = shares.op("Pad", sizes(0, blocks * block - dy.size(-1)), None, sizes(-1))
+    whole = partials.op("Pad", sizes(0, blocks * block - dy.size(-1)), None, sizes(-1))
     per_block = whole.reshape(dy.span(None, -1), blocks, block).sum(-1, keepdims=False)
     return None, None, scatter_add(scales, indices, per_block, 0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from onnxtrain.autodiff.registry import UnsupportedError, formula
 from onnxtrain.graph.body import Body
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
+from onnxtrain.graph.traits import MATMUL
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -21,6 +22,8 @@ _DEFAULTS: dict[str, Sequence[float | None]] = {
     "scaledtanh": [None, None],
 }
 """The alpha, and the beta if there is one, of the other activations."""
+
+_ROLES = ("", "weight_ih", "weight_hh", "bias")
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def _lstm(cell: _Cell, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
 _STEP: dict[str, Callable[..., list[Tensor]]] = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
 
 
-@formula("RNN", "GRU", "LSTM", keep_kernel=True, settings=[5, 6])
+@formula("RNN", "GRU", "LSTM", keep_kernel=True, settings=[5, 6], traits=MATMUL, roles=_ROLES)
 def recurrent(node: Node) -> list[Tensor]:
     if node.attribute("layout"):
         raise UnsupportedError("has no kernel in onnxruntime for layout=1")
@@ -99,7 +102,7 @@ def _run(node: Node, direction: int, directions: int, backwards: bool) -> list[T
         both = node.input(index).reshape(directions, *sizes)
         return both.split([1] * directions, 0)[direction].reshape(*sizes)
 
-    # The inputs' share of every step is one product.
+    # The inputs' part of every step is one matmul.
     projected = matmul(x.rows(), own(1, width, features), flip_b=True)
     recurrence, extra = [own(2, width, hidden)], []
     if kind == "GRU":
@@ -127,8 +130,8 @@ def _run(node: Node, direction: int, directions: int, backwards: bool) -> list[T
         scanned.append(real.reshape(length, batch, 1))
 
     body = Body(builder.opset)
-    befores = [body.input(start.value.type, start.value.shape) for start in starts]
-    parts = [body.input(whole.value.type) for whole in scanned]
+    befores = [body.parameter(start.value.type, start.value.shape) for start in starts]
+    parts = [body.parameter(whole.value.type) for whole in scanned]
     afters = _STEP[kind](cell, parts[0], *befores)
     y = afters[0]
     if lengths:  # Past a row's end, its states stand still and its output is zero.

@@ -2,6 +2,7 @@
 
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import Trait
 
 
 def kept(node: Node, reduced: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def reduce_sum(node: Node, dy: Tensor) -> Gradients:
     return kept(node, dy).expand(node.input(0).shape)
 
 
-@gradient("ReduceMean")
+@gradient("ReduceMean", traits=Trait.CHEAP)
 def reduce_mean(node: Node, dy: Tensor) -> Gradients:
     x = node.input(0)
     count = x.shape.reduce("ReduceProd", 0, keepdims=False) // dy.op("Size").op("Max", 1)

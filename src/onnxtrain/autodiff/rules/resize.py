@@ -8,13 +8,14 @@ from onnxtrain.autodiff.registry import Gradients, UnsupportedError, gradient
 from onnxtrain.autodiff.rules.indexing import moved_back
 from onnxtrain.autodiff.windows import count
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
+from onnxtrain.graph.traits import Trait
 
 FLOAT = ir.DataType.FLOAT
 _MOST_AXES = 5
 """The runtime interpolates no tensor that has more."""
 
 
-@gradient("Resize", settings=[1, 2])
+@gradient("Resize", settings=[1, 2], traits=Trait.TOLERANT)
 def resize(node: Node, dy: Tensor) -> Gradients:
     x, resizing = node.input(0), _Resizing(node)
     if node.attribute("mode", "nearest") == "nearest" and not resizing.roi:

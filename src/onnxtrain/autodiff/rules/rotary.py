@@ -3,6 +3,7 @@
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.autodiff.rules.indexing import scatter_add
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import Trait
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 
 
@@ -12,12 +13,12 @@ def _rotate_back(node: Node, dy: Tensor, sine: int) -> Tensor:
     return dy.op(operator_of(node.source), *others, **node.attributes)
 
 
-@gradient(f"{MICROSOFT}.RotaryEmbedding", settings=[2, 3])
+@gradient(f"{MICROSOFT}.RotaryEmbedding", settings=[2, 3], traits=Trait.ACTIVATION | Trait.TOLERANT)
 def fused_rotary(node: Node, dy: Tensor) -> Gradients:
     return _rotate_back(node, dy, sine=3)
 
 
-@gradient("RotaryEmbedding", settings=[1, 2])
+@gradient("RotaryEmbedding", settings=[1, 2], traits=Trait.ACTIVATION | Trait.TOLERANT)
 def rotary(node: Node, dy: Tensor) -> Gradients:
     return _rotate_back(node, dy, sine=2), *_table_gradients(node, dy)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from onnxtrain.autodiff.registry import UnsupportedError, formula
 from onnxtrain.autodiff.windows import Windows, by_channel, count, summable
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat
+from onnxtrain.graph.traits import Trait
 from onnxtrain.graph.walk import MICROSOFT
 
 _CUBIC = -0.75
@@ -98,7 +99,7 @@ def max_roi_pool(node: Node) -> list[Tensor]:
     return [y.transpose(0, 3, 1, 2)]
 
 
-@formula("DeformConv", keep_kernel=True)
+@formula("DeformConv", keep_kernel=True, traits=Trait.MATMUL | Trait.CONVOLUTION)
 def deform_conv(node: Node) -> list[Tensor]:
     x, w, offsets = node.inputs[:3]
     if x.rank not in (4, None):

@@ -39,8 +39,8 @@ def scatter(node: Node, dy: Tensor) -> Gradients:
     # The largest or smallest: those that tie share the gradient equally.
     stayed = data.equals(node.output).cast(dy.dtype)
     won = updates.equals(pick(node.output)).cast(dy.dtype)
-    share = dy / combine(stayed, won, "add")
-    return share * stayed, None, pick(share) * won
+    split = dy / combine(stayed, won, "add")
+    return split * stayed, None, pick(split) * won
 
 
 @gradient("TensorScatter")

@@ -4,41 +4,44 @@ import numpy as np
 
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.graph.expression import Node, Tensor, concat
+from onnxtrain.graph.traits import MOVE, RESHAPE, Trait, declare
+
+declare("Shape", "Size", traits=Trait.TOLERANT)
 
 
-@gradient("Identity")
+@gradient("Identity", traits=RESHAPE | Trait.ELEMENTWISE)
 def identity(node: Node, dy: Tensor) -> Gradients:
     return dy
 
 
-@gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze", traits=RESHAPE)
 def reshape(node: Node, dy: Tensor) -> Gradients:
     return dy.reshape_like(node.input(0))
 
 
-@gradient("Expand", broadcasts=True)
+@gradient("Expand", broadcasts=True, traits=MOVE | Trait.REPEATS)
 def expand(node: Node, dy: Tensor) -> Gradients:
     return dy
 
 
-@gradient("Transpose")
+@gradient("Transpose", traits=MOVE | Trait.RELAYOUT)
 def transpose(node: Node, dy: Tensor) -> Gradients:
     return dy.transpose(*np.argsort(node.attribute("perm", [])).tolist())
 
 
-@gradient("Concat")
+@gradient("Concat", traits=MOVE | Trait.ALONG_AXIS)
 def concatenate(node: Node, dy: Tensor) -> Gradients:
     axis = node.attribute("axis")
     return dy.split([part.size(axis) for part in node.inputs], axis)
 
 
-@gradient("Split", all_outputs=True)
+@gradient("Split", all_outputs=True, traits=MOVE | Trait.ALONG_AXIS)
 def split(node: Node, dys: list[Tensor | None]) -> Gradients:
     parts = [dy or part.zeros_like() for dy, part in zip(dys, node.outputs, strict=True)]
     return concat(parts, node.attribute("axis", 0))
 
 
-@gradient("Tile")
+@gradient("Tile", traits=MOVE | Trait.REPEATS)
 def tile(node: Node, dy: Tensor) -> Gradients:
     x, repeats = node.inputs
     pairs = concat([repeats.unsqueeze(1), x.shape.unsqueeze(1)], 1).flat()

@@ -2,14 +2,15 @@
 
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.traits import POINTWISE
 
 
-@gradient("Sin")
+@gradient("Sin", traits=POINTWISE)
 def sin(node: Node, dy: Tensor) -> Gradients:
     return dy * node.input(0).op("Cos")
 
 
-@gradient("Cos")
+@gradient("Cos", traits=POINTWISE)
 def cos(node: Node, dy: Tensor) -> Gradients:
     return -dy * node.input(0).op("Sin")
 

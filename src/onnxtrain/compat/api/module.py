@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 import onnxruntime
 
-from onnxtrain.arrays import clear, flat_zeros
-from onnxtrain.compat.api.programs import Compiled, compile_for, deployed
+from onnxtrain.arrays import Feeds, clear, flat_zeros
+from onnxtrain.compat.api.programs import compile_for, deployed
 from onnxtrain.compat.api.source import read_source
 from onnxtrain.compat.api.state import CheckpointState, Store, store_of
 from onnxtrain.compat.graphs import STAMP, describe_outputs
@@ -20,9 +20,9 @@ from onnxtrain.graph.dims import dims_of
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.runtime.checks import Names, as_names, checked_inputs, differentiable
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.mode import Mode
 from onnxtrain.runtime.program import Keep
 from onnxtrain.runtime.saved import Saved
-from onnxtrain.transforms import modes
 
 
 class Module:
@@ -55,13 +55,13 @@ class Module:
         asked = [*as_names(input_gradients), *(n for n in source.differentiated if n not in arrays)]
         ours = [value for value in given if value.name not in arrays]
         self._upstream = list(dict.fromkeys(map(name_of, differentiable(asked, ours, "input"))))
-        self._compiled: dict[object, Compiled] = {}
+        self._compiled: dict[object, tuple[Mode, dict[str, Array]]] = {}
         self._revision, self._resets = self._store.revision, False
         optimizer = self._store.contents.optimizer
         self._random = np.random.PCG64(optimizer.step if optimizer else 0)
         self.input_gradients: dict[str, Array] = {}
         self.training = True
-        for notice in self._compile(self._outputs).program.notices:
+        for notice in self._compile(self._outputs)[0].program.notices:
             warnings.warn(notice, stacklevel=2)
 
     def __call__(self, *user_inputs: Any) -> Any:
@@ -75,9 +75,9 @@ class Module:
             outputs, saved = self.forward(*user_inputs)
             self.input_gradients = self.backward(saved)
         else:
-            compiled = self._compile(self._outputs)
-            feeds = self._feeds(compiled, user_inputs)
-            outputs, _ = compiled.program.forward(feeds, self._store.arrays, Keep.NOTHING)
+            mode, statistics = self._compile(self._outputs)
+            feeds = self._feeds(mode, statistics, user_inputs)
+            outputs, _ = mode.program.forward(feeds, self._store.arrays, Keep.NOTHING)
         results: list[Any] = [outputs[name] for name in self._outputs]
         if user_inputs and all(isinstance(each, onnxruntime.OrtValue) for each in user_inputs):
             results = list(map(_owned, results))
@@ -88,13 +88,11 @@ class Module:
 
         Inputs at the end that these do not depend on, such as the labels, may be left out.
         """
-        compiled = self._compile(self._outputs if outputs is None else as_names(outputs))
-        saved = Saved(compiled.program, self._feeds(compiled, inputs), self._store.arrays)
+        mode, statistics = self._compile(self._outputs if outputs is None else as_names(outputs))
+        saved = Saved(mode.program, self._feeds(mode, statistics, inputs), self._store.arrays)
         results = saved.take_outputs()
-        for name, output in compiled.updates.items():
-            following = results.pop(output)
-            if name in self._store.contents.frozen:
-                compiled.statistics[name][...] = following
+        frozen = self._store.contents.frozen
+        mode.take_statistics(results, {n: a for n, a in statistics.items() if n in frozen})
         return results, saved
 
     def backward(
@@ -104,8 +102,8 @@ class Module:
 
         The default is a gradient of 1 for the first output.
         """
-        owner = (each for each in self._compiled.values() if each.program is saved.program)
-        if not isinstance(saved, Saved) or (compiled := next(owner, None)) is None:
+        owner = (mode for mode, _ in self._compiled.values() if mode.program is saved.program)
+        if not isinstance(saved, Saved) or (mode := next(owner, None)) is None:
             raise OnnxTrainError("Pass the saved values that this module's forward returned.")
         if output_gradients is None:
             first = saved.program.output_names[0]
@@ -114,8 +112,8 @@ class Module:
             clear(self._store.gradients.values())
             self._resets = False
         found = saved.backward(output_gradients, self._store.arrays, self._store.gradients)
-        read = [name_of(value) for value in compiled.inputs if value.name in self._upstream]
-        return {name: found[name] if name in found else saved.zeros(name) for name in read}
+        read = [name_of(value) for value in mode.inputs if value.name in self._upstream]
+        return saved.gradients_of(read, found)
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -192,7 +190,7 @@ class Module:
         arrays = self._store.contents.trainable if trainable_only else self._store.arrays
         return {n: arrays[n] for n in self._order if n in arrays and arrays[n].dtype.kind == "f"}
 
-    def _compile(self, outputs: Sequence[str]) -> Compiled:
+    def _compile(self, outputs: Sequence[str]) -> tuple[Mode, dict[str, Array]]:
         if self._revision != self._store.revision:
             self._revision = self._store.revision
             self._compiled.clear()
@@ -202,20 +200,17 @@ class Module:
             )
         return self._compiled[key]
 
-    def _feeds(self, compiled: Compiled, inputs: Sequence[Any]) -> dict[str, Array]:
+    def _feeds(self, mode: Mode, statistics: Feeds, inputs: Sequence[Any]) -> Feeds:
         self._store.require_filled()
         if len(inputs) > len(self._inputs):
             raise OnnxTrainError(f"The module takes only these inputs: {listing(self._inputs)}.")
-        read = set(map(name_of, compiled.inputs))
+        read = set(map(name_of, mode.inputs))
         given = {
             name: each.numpy() if isinstance(each, onnxruntime.OrtValue) else each
             for name, each in zip(self._inputs, inputs, strict=False)
             if name in read
         }
-        feeds = checked_inputs(given, compiled.inputs)
-        if compiled.dropouts:
-            feeds[modes.SEEDS] = self._random.random_raw(compiled.dropouts).astype(np.int32)
-        return feeds | {name: array.copy() for name, array in compiled.statistics.items()}
+        return mode.feeds(checked_inputs(given, mode.inputs), statistics, self._random)
 
 
 def _owned(array: Array) -> onnxruntime.OrtValue:

@@ -13,6 +13,7 @@ from onnxtrain.compat.rules import Rule, read_rule
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph.storage import Array
+from onnxtrain.ops import adamw
 from onnxtrain.training import optimizers
 
 _FIRST_RATE = 1e-3
@@ -25,31 +26,16 @@ class _Trained:
 
 
 class _Update(optimizers.Optimizer):
-    """The old rule adds epsilon before the bias correction, and decays after the step."""
-
     def __init__(self, trained: _Trained, rule: Rule) -> None:
         # The old runtime expects one moment in a checkpoint of SGD, and never uses it.
         super().__init__(trained, _FIRST_RATE, None, ["0", "1"] if rule.kind == "adamw" else ["0"])
         self._rule = rule
 
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
-        rule = self._rule
-        if rule.kind == "sgd":
+        if self._rule.kind == "sgd":
             parameter -= lr * gradient
-            return
-        (mean, square), first, second = state, np.float32(rule.beta1), np.float32(rule.beta2)
-        mean *= first
-        mean += (1 - first) * gradient
-        square *= second
-        square += (1 - second) * gradient * gradient
-        correction = math.sqrt(1 - float(second) ** self._steps) / (1 - float(first) ** self._steps)
-        change = np.sqrt(square)
-        change += rule.epsilon
-        np.divide(mean, change, out=change)
-        change *= lr * (correction if rule.corrects_bias else 1)
-        parameter -= change
-        if rule.weight_decay:
-            parameter *= 1 - lr * rule.weight_decay
+        else:
+            adamw.update(self._rule.factors(lr, self._steps), parameter, gradient, *state)
 
 
 class Optimizer:
@@ -116,5 +102,5 @@ class LinearLRScheduler:
 
     def step(self) -> None:
         done, rise = self._optimizer._state.step, self._rise
-        share = done / rise if done < rise else (self._end - done) / max(1, self._end - rise)
-        self._optimizer.set_learning_rate(self._peak * max(0, share))
+        fraction = done / rise if done < rise else (self._end - done) / max(1, self._end - rise)
+        self._optimizer.set_learning_rate(self._peak * max(0, fraction))

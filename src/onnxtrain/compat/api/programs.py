@@ -1,7 +1,6 @@
 """A source and a state's parameters as programs, one for each mode and choice of outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,25 +10,13 @@ from onnxtrain.compat.api.source import Source
 from onnxtrain.compat.api.state import Store, is_variable
 from onnxtrain.graph import editing
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.runtime.checks import differentiable
+from onnxtrain.passes import modes
+from onnxtrain.passes.prepare import prepare
+from onnxtrain.passes.widening import widen
 from onnxtrain.runtime.compute import Compute
-from onnxtrain.runtime.program import Program
-from onnxtrain.transforms import modes
-from onnxtrain.transforms.precision import widen
-from onnxtrain.transforms.prepare import prepare
+from onnxtrain.runtime.mode import Mode
 
 _NEVER = np.zeros((), np.float32)
-
-
-@dataclass(frozen=True)
-class Compiled:
-    program: Program
-    inputs: list[ir.Value]
-    """Those of the caller's that it reads."""
-    dropouts: int
-    statistics: dict[str, Array]
-    updates: dict[str, str]
-    """The output that holds each running statistic's next value."""
 
 
 def deployed(source: Source, store: Store, outputs: Sequence[str]) -> ir.Model:
@@ -56,7 +43,8 @@ def compile_for(
     upstream: Sequence[str],
     training: bool,
     compute: Compute,
-) -> Compiled:
+) -> tuple[Mode, dict[str, Array]]:
+    """Also returns the running statistics that the mode reads."""
     model, arrays = deployed(source, store, outputs), store.arrays
     graph = model.graph
     stored = modes.for_inference(graph) if training else {}
@@ -72,12 +60,5 @@ def compile_for(
     variables = {name for name, array in arrays.items() if is_variable(array)}
     widen(model, ())
     model = prepare(model, variables.union(statistics))
-    graph = model.graph
-    inputs = [v for v in graph.inputs if v.name not in variables and v.name not in statistics]
-    dropouts, updates = modes.for_training(model, set(statistics)) if training else (0, {})
-    wrt = [value for value in graph.inputs if value.name in store.contents.trainable]
-    wrt += differentiable([n for n in upstream if n in map(name_of, inputs)], inputs, "input")
-    fed = [v for v in graph.inputs if v.name not in variables or v.name in statistics]
-    program = Program(model, fed, [*graph.outputs, *updates.values()], wrt, compute)
-    kept = {name: name_of(value) for name, value in updates.items()}
-    return Compiled(program, inputs, dropouts, statistics, kept)
+    wrt = {*store.contents.trainable, *upstream}
+    return Mode(model, variables, statistics, wrt, compute, training=training), statistics

@@ -15,6 +15,7 @@ from onnxtrain.graph.storage import name_of
 
 _OLD_GRADIENT = f"{GRADIENT}.accumulation.out"
 _OLD_INPUTS = (f"{GRADIENT}.accumulation.buffer", "lazy_reset_grad")
+_FUSED_DROPOUTS = ("BiasDropout", "BiasSoftmaxDropout", "BitmaskDropout", "BitmaskBiasDropout")
 _STOCK_FORMS = {
     "BatchNormInternal": "BatchNormalization",
     "ConcatTraining": "Concat",
@@ -55,7 +56,7 @@ def read_source(training_path: Path, eval_path: Path | None) -> Source:
     sibling = training_path.with_name(training_path.name.replace("training_model", "eval_model"))
     drops = {name_of(node.outputs[0]): _drops(node) for node in graph if node.op_type == "Dropout"}
     # The old runtime fused some of those that drop with the node before them.
-    fused = any(node.op_type.endswith("Dropout") and node.op_type != "Dropout" for node in graph)
+    fused = any(node.op_type in _FUSED_DROPOUTS for node in graph)
     if eval_path is None and (sibling == training_path or not sibling.exists()):
         model = _forward_part(training, results)
     else:
@@ -81,7 +82,7 @@ def _forward_part(model: ir.Model, results: list[ir.Value]) -> ir.Model:
         graph.inputs.remove(value)
     for node in graph:
         if node.op_type in _STOCK_FORMS:
-            node.resize_outputs(len(node.outputs) - 1 if "Split" in node.op_type else 1)
+            node.resize_outputs(len(node.outputs) - 1 if node.op_type == "SplitTraining" else 1)
             node.domain, node.op_type = "", _STOCK_FORMS[node.op_type]
     if own := sorted({node.op_type for node in graph if is_unknown_to_runtime(node)}):
         raise OnnxTrainError(

@@ -57,7 +57,7 @@ class Store:
 
 
 def is_variable(array: Array) -> bool:
-    """Packed weights, sizes and half-precision weights are constants of the graph instead."""
+    """Quantized weights, sizes and half-precision weights are constants of the graph instead."""
     return array.dtype in (np.float32, np.float64)
 
 

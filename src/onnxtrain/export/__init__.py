@@ -1,0 +1,1 @@
+"""What a run leaves: adapters, merged models, stage folders and the report."""

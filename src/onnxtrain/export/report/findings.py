@@ -1,0 +1,36 @@
+"""What the deployed model does with a few rows, on the stock runtime."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxtrain import machine
+from onnxtrain.graph import mapping
+from onnxtrain.runtime.session import shrink_arena
+from onnxtrain.units import show_bytes
+
+ANSWER_TOKENS = 64
+_BYTES_PER_BYTE, _WORKING_BYTES = 1.4, 150 * 10**6
+"""What the stock runtime takes for a model's files, and beyond them."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    held_out: bool = True
+    answers: list[dict[str, str]] = field(default_factory=list)
+    scored: int = 0
+    wrong: int = 0
+    confusions: list[tuple[str, str, int]] = field(default_factory=list)
+    """The true label, the predicted one, and how often."""
+    left_out: str | None = None
+    """Why there are none."""
+
+
+def no_room_for(model: Path, limit: int | None) -> Findings | None:
+    """Findings that say so, if the stock runtime would not fit the model's folder in memory."""
+    shrink_arena()
+    mapping.release()
+    stored = sum(file.stat().st_size for file in model.iterdir())
+    need, held = _BYTES_PER_BYTE * stored + _WORKING_BYTES, machine.resident_bytes()
+    if held + need <= (limit or held + machine.free_bytes()):
+        return None
+    return Findings(left_out=f"that takes about {show_bytes(held + need)} of memory")

@@ -1,0 +1,10 @@
+from .diagnosis import doctor as doctor
+from .exporting import export as export
+from .finetuning import finetune as finetune
+from .gradient_check import check as check
+from .inspection import inspect as inspect
+from .stages import join as join
+from .stages import split as split
+from .trying import evaluate as evaluate
+from .trying import generate as generate
+from .trying import report as report

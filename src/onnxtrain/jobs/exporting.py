@@ -1,0 +1,86 @@
+"""`export`: the other forms in which a run can ship."""
+
+from pathlib import Path
+from typing import Any
+
+from onnxtrain.choices import ExportFormat, require_choice
+from onnxtrain.data.given_rows import GivenRows, as_file
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.export import peft
+from onnxtrain.export.switchable import write_switchable
+from onnxtrain.files import StrPath, new_folder, require_empty
+from onnxtrain.jobs.progress import Progress
+from onnxtrain.jobs.resolving import recipe_of
+from onnxtrain.jobs.stored_run import StoredRun
+from onnxtrain.lora.linears import linears_of
+from onnxtrain.lora.merge import merge
+from onnxtrain.models.convert import is_conversion
+from onnxtrain.models.folder import ModelFolder
+from onnxtrain.tasks.causal_lm import CausalLM
+
+
+def export(
+    run: StrPath,
+    format: ExportFormat,
+    output: StrPath | None = None,
+    *,
+    data: GivenRows | None = None,
+    base: StrPath | None = None,
+) -> dict[str, Any]:
+    """Write a run's result as a switchable adapter, a PEFT adapter, or merged weights."""
+    require_choice("format", format, ExportFormat)
+    with Progress() as observer, as_file(data, "data", observer) as file:
+        stored = StoredRun(run, base, observer)
+        settings, folder = stored.settings, Path(output or Path(run, format))
+        task = stored.base_task(recipe_of(settings))
+        assert isinstance(task, CausalLM)
+        require_empty(folder)
+        if format != "merged" and settings.trainable:
+            raise OnnxTrainError(
+                f"{run} trained the model's own weights (--train {settings.train}), "
+                f"which an adapter cannot hold. Deploy {stored.folder.model}."
+            )
+        task.network.hold()
+        stored.restore(task.network.parameters)
+        report: dict[str, Any] = {}
+        with new_folder(folder) as target:
+            if format == "adapter":
+                write_switchable(task.model, task.network, task.vocabulary, target)
+            elif format == "peft":
+                _write_peft(task, settings.model, target)
+            else:
+                report = _write_merged(stored, task, target, file)
+    return {"output": str(folder), **report}
+
+
+def _write_peft(task: CausalLM, source: str, target: Path) -> None:
+    family, lora, network = task.model.family, task.recipe.lora, task.network
+    assert lora is not None
+    if family not in peft.FAMILIES:
+        task.observer.notify(
+            f'The layers of a "{family}" model are named as in the ONNX file. Check that PEFT '
+            "reports no missing keys."
+        )
+    graph = network.tuning.with_weights(network.parameters).graph
+    layers = [part for linear in linears_of(graph) for part in linear.parts]
+    # The source is a Transformers model only if it had to be converted.
+    original = source if is_conversion(task.model.folder.graph) else None
+    peft.write_peft(
+        target, family, layers, network.tuning.adapters, network.parameters, lora, original
+    )
+
+
+def _write_merged(run: StoredRun, task: CausalLM, target: Path, data: str | None) -> dict[str, Any]:
+    rows, network = run.validation(task.corpus, data), task.network
+    merged = network.tuning.with_weights(network.parameters)
+    report = merge(merged.graph, network.tuning.adapters, network.parameters).report()
+    task.model.write(merged, target, task.vocabulary)
+    if rows is None:
+        task.observer.notify(
+            "The run has no validation rows at hand. Pass --data to compare losses."
+        )
+        return report
+    return report | {
+        f"{name}_loss": each.evaluate(rows, f"Scoring {name}")["loss"]
+        for name, each in {"unmerged": task, "merged": run.task(ModelFolder.at(target))}.items()
+    }

@@ -1,0 +1,99 @@
+"""Filling in the defaults, once, and giving each layer the part of the settings that it reads."""
+
+import dataclasses
+import datetime
+from dataclasses import replace
+from typing import Any
+
+from onnxtrain.data.corpus import Reading
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.jobs.settings import Settings
+from onnxtrain.lora.adapters import LoRA
+from onnxtrain.models.folder import ModelFolder, is_decoder
+from onnxtrain.observer import Observer
+from onnxtrain.runtime.compute import Compute
+from onnxtrain.tasks.task import Recipe, Task, task_named
+from onnxtrain.training.schedules import Schedule
+
+_DEFAULT_EPOCHS = 3
+_WARMUP_FRACTION = 0.05
+
+
+def training_task(
+    settings: Settings,
+    earlier: Settings | None,
+    folder: ModelFolder,
+    today: datetime.date,
+    observer: Observer,
+) -> tuple[Settings, Task[Any, Any]]:
+    """`earlier` are the settings of a run that is being resumed."""
+    settings, kind, model = _with_defaults(settings, folder)
+    obstacle = Compute.named(settings.device, "fp32").int8_obstacle
+    usual = "int8" if model.is_quantized and not obstacle else "fp32"
+    precision = settings.precision
+    settings = settings.or_else(precision=(earlier.precision or "fp32") if earlier else usual)
+    if precision is None and settings.precision == "int8" and obstacle:
+        observer.notify(f"The run began in int8, and goes on in fp32: {obstacle}.")
+        precision = "fp32"
+    assert settings.precision and settings.batch_size
+    recipe = replace(
+        recipe_of(settings),
+        label_smoothing=settings.label_smoothing,
+        batch_size=settings.batch_size,
+        compute=Compute.named(settings.device, precision or settings.precision),
+    )
+    return settings, kind(model, _reading(settings, today), recipe, observer)
+
+
+def scoring_task(
+    settings: Settings,
+    folder: ModelFolder,
+    today: datetime.date,
+    observer: Observer,
+    recipe: Recipe | None = None,
+) -> Task[Any, Any]:
+    """For the model as it is, in fp32 on the CPU."""
+    settings, kind, model = _with_defaults(settings, folder)
+    return kind(model, _reading(settings, today), recipe or Recipe(), observer)
+
+
+def recipe_of(settings: Settings) -> Recipe:
+    """What is trained."""
+    lora = (
+        LoRA(rank=settings.rank, alpha=settings.alpha, targets=settings.targets)
+        if settings.has_lora
+        else None
+    )
+    return Recipe(trainable=settings.trainable, lora=lora, seed=settings.seed)
+
+
+def schedule_of(settings: Settings, steps_per_epoch: int) -> Schedule:
+    assert settings.lr is not None
+    steps = settings.steps or (settings.epochs or _DEFAULT_EPOCHS) * steps_per_epoch
+    usual = 0 if settings.schedule == "constant" else int(steps * _WARMUP_FRACTION)
+    warmup = usual if settings.warmup is None else settings.warmup
+    return Schedule(settings.schedule, settings.lr, steps=steps, warmup=warmup)
+
+
+def _with_defaults(
+    settings: Settings, folder: ModelFolder
+) -> tuple[Settings, type[Task[Any, Any]], Any]:
+    name = settings.task or ("causal-lm" if is_decoder(folder) else "classify")
+    kind = task_named(name)
+    model = kind.opens(folder)
+    usual = kind.defaults(model)
+    if (settings.max_length or 0) > model.longest:
+        raise OnnxTrainError(
+            f"--max-length is {settings.max_length}, and the model reads at most {model.longest} "
+            "tokens. Lower it."
+        )
+    length = int(min(usual.max_length, model.longest))
+    settings = settings.or_else(
+        task=name, train=usual.train, batch_size=usual.batch_size, max_length=length
+    )
+    return settings.or_else(lr=usual.lora_lr if settings.has_lora else usual.lr), kind, model
+
+
+def _reading(settings: Settings, today: datetime.date) -> Reading:
+    names = (each.name for each in dataclasses.fields(Reading) if each.name != "today")
+    return Reading(**{name: getattr(settings, name) for name in names}, today=today)

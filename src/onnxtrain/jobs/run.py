@@ -1,0 +1,71 @@
+"""A run's folder, from Python."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxtrain.choices import ExportFormat
+from onnxtrain.data.given_rows import GivenRows
+from onnxtrain.files import StrPath
+from onnxtrain.jobs import exporting, trying
+from onnxtrain.jobs.progress import Progress
+from onnxtrain.jobs.stored_run import StoredRun
+from onnxtrain.models.decoder import Decoder
+from onnxtrain.models.generation import Generator
+from onnxtrain.training.run_folder import RunFolder
+
+
+class Run:
+    """What `finetune` left at `path`. `base` is the model that it started from, if that has moved.
+
+    Attributes:
+        summary: What the command's `--json` prints, if this process has just finished the run.
+    """
+
+    def __init__(self, path: StrPath, *, base: StrPath | None = None) -> None:
+        self.path, self._base = Path(path).absolute(), base
+        self._folder = RunFolder(self.path)
+        self._folder.describe()
+        self.summary: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`."""
+        return self._folder.records()
+
+    @property
+    def model(self) -> Path:
+        """The folder that deploys."""
+        return self._folder.model
+
+    @property
+    def finished(self) -> bool:
+        last = max((record["step"] for record in self.metrics), default=0)
+        return self.model.exists() and last == self._folder.describe()["steps"]
+
+    def evaluate(self, data: GivenRows | None = None, **options: Any) -> dict[str, Any]:
+        """Scores on `data`, or else on the validation rows. The options are the command's."""
+        return trying.evaluate(self.path, data, base=self._base, **options)
+
+    def generate(self, prompt: str, *, system: str | None = None, max_tokens: int = 128) -> str:
+        """The tuned model's answer, taking the likeliest token each time."""
+        with Progress() as observer:
+            stored = StoredRun(self.path, self._base, observer)
+            stored.require_language_model()
+        asked = trying.turns_for(prompt, system)
+        return Generator(Decoder(stored.tuned)).answers([asked], max_tokens)[0]
+
+    def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """For each row a `label` with its `score`, or a language model's `completion`."""
+        return trying.predict(self.path, rows)
+
+    def export(
+        self, format: ExportFormat, output: StrPath | None = None, *, data: GivenRows | None = None
+    ) -> Path:
+        """Write the result in another form, and return its folder."""
+        return Path(
+            exporting.export(self.path, format, output, data=data, base=self._base)["output"]
+        )

@@ -1,0 +1,132 @@
+"""Everything that decides what a run computes, as the user gave it."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from onnxtrain.choices import Precision, ScheduleKind
+from onnxtrain.errors import OnnxTrainError, suggestion
+from onnxtrain.files import typed
+from onnxtrain.tasks import TASKS
+from onnxtrain.units import parse_bytes
+
+_Count = Annotated[int, Meta(ge=1)]
+_Natural = Annotated[int, Meta(ge=0)]
+_LISTS = ("train", "lora_targets", "device")
+_MAY_CHANGE = {
+    *("model", "subfolder", "data", "valid", "steps", "epochs"),
+    *("save_every", "max_memory", "device"),
+}
+"""On resuming. Files may move, since it is their contents that are compared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Named after the options of `finetune`. Run folders store these, so fields only get added."""
+
+    model: str
+    data: str
+    task: str | None = None
+    subfolder: str | None = None
+    valid: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    skip_bad_rows: bool = False
+    max_length: Annotated[int, Meta(ge=2)] | None = None
+    train: str | None = None
+    lora_targets: str | None = None
+    rank: _Count = 16
+    alpha: float = 32
+    steps: _Count | None = None
+    epochs: _Count | None = None
+    lr: float | None = None
+    schedule: ScheduleKind = "linear"
+    warmup: _Natural | None = None
+    label_smoothing: float = 0.0
+    batch_size: _Count | None = None
+    shuffle: bool = True
+    seed: _Natural = 0
+    save_every: _Count = 100
+    max_memory: _Count | None = None
+    device: str = "cpu"
+    precision: Precision | None = None
+
+    def __post_init__(self) -> None:
+        if self.task is not None and self.task not in TASKS:
+            raise OnnxTrainError(f'There is no task "{self.task}". {suggestion(self.task, TASKS)}')
+        if self.steps is not None and self.epochs is not None:
+            raise OnnxTrainError("--steps and --epochs both set the run's length. Pass one.")
+        if self.train is not None and self.lora_targets is not None and not self.has_lora:
+            raise OnnxTrainError("--lora-targets needs --train lora. Drop one of the two.")
+        if self.train is not None and not _split(self.train):
+            raise OnnxTrainError("--train is empty. Pass lora, last:N, all or a pattern.")
+        if self.lr is not None and not 0 <= self.lr < math.inf:
+            raise OnnxTrainError(f"--lr must be zero or positive, not {self.lr}.")
+        if not 0 <= self.label_smoothing < 1:
+            raise OnnxTrainError("--label-smoothing must be at least 0 and less than 1.")
+
+    @classmethod
+    def given(cls, **options: Any) -> "Settings":
+        """From a caller's keywords. None stands for the default."""
+        known = [each.name for each in dataclasses.fields(cls)]
+        for name in options.keys() - known:
+            raise OnnxTrainError(f"There is no option `{name}`. {suggestion(name, known)}")
+        options = {
+            name: _plain(name, value) for name, value in options.items() if value is not None
+        }
+        try:
+            return msgspec.convert(options, cls)
+        except msgspec.ValidationError as error:
+            raise OnnxTrainError(
+                f"An option has a wrong value: {error}.".replace("$.", "")
+            ) from None
+
+    @classmethod
+    def stored_in(cls, description: dict[str, Any]) -> "Settings":
+        return typed(description["settings"], cls, "The run's run.json")
+
+    @property
+    def has_lora(self) -> bool:
+        return "lora" in _split(self.train)
+
+    @property
+    def targets(self) -> list[str] | None:
+        return None if self.lora_targets is None else _split(self.lora_targets)
+
+    @property
+    def trainable(self) -> list[str]:
+        return [pattern for pattern in _split(self.train) if pattern != "lora"]
+
+    def or_else(self, **defaults: Any) -> "Settings":
+        """With a task's defaults for the options that were not given."""
+        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **missing)
+
+    def differences(self, earlier: "Settings") -> dict[str, tuple[Any, Any]]:
+        """The changes that a resumed run cannot take, each with its old and its new value."""
+        before: dict[str, Any] = dataclasses.asdict(earlier)
+        return {
+            name.replace("_", "-"): (before[name], value)
+            for name, value in dataclasses.asdict(self).items()
+            if name not in _MAY_CHANGE and value != before[name]
+        }
+
+
+def _split(patterns: str | None) -> list[str]:
+    return [pattern.strip() for pattern in (patterns or "").split(",") if pattern.strip()]
+
+
+def _plain(name: str, value: Any) -> Any:
+    """As the command line would have given it."""
+    if name == "max_memory" and isinstance(value, str):
+        return parse_bytes(value)
+    if name in _LISTS and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # One of NumPy's scalars.

@@ -1,0 +1,1 @@
+"""LoRA: finding linear layers, attaching adapters to them, and merging the two."""

@@ -1,0 +1,1 @@
+"""Losses as part of a graph."""

@@ -1,0 +1,205 @@
+"""A causal language model's interface: what its inputs mean, and what it ships with."""
+
+import datetime
+import functools
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.data.tokenizer import Tokenizer
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.files import write_json
+from onnxtrain.graph import storage
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.models import merged_decoder
+from onnxtrain.models.folder import GENAI_CONFIG, ModelFolder, fingerprint
+from onnxtrain.models.merged_decoder import USE_CACHE
+from onnxtrain.ops.quantized import is_quantized
+
+IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+_PAST, _PRESENT = "past_key_values.", "present."
+_GPT2_SPELLINGS = {
+    "n_positions": "max_position_embeddings",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+}
+
+
+class Decoder:
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+        self._model = storage.load(folder.graph)
+        graph = self._model.graph
+        self.inputs = {name_of(v): v for v in graph.inputs if not v.is_initializer()}
+        self.caches = {n: n.replace(_PAST, _PRESENT) for n in self.inputs if n.startswith(_PAST)}
+        """The output that follows each cache input."""
+        self._check_interface([name_of(value) for value in graph.outputs])
+        merged_decoder.lift(graph)
+        self.is_quantized = is_quantized(graph)
+        self.takes_one_row = (self.inputs[IDS].shape or (None,))[0] == 1
+        """Whether the export fixed the batch size."""
+        self._genai = folder.config(GENAI_CONFIG)
+        original = folder.config("config.json")
+        self._original = {_GPT2_SPELLINGS.get(key, key): each for key, each in original.items()}
+        shipped = self._genai.get("model", {})
+        self.family: str = shipped.get("type") or self._original.get("model_type", "")
+        self.context_length: int | None = shipped.get("context_length") or self._original.get(
+            "max_position_embeddings"
+        )
+        self.longest = self.context_length or math.inf
+        ends = shipped.get("eos_token_id", self._original.get("eos_token_id"))
+        self._stop_ids = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        self.switch_lengths = _switch_lengths(graph)
+        """Rows longer than one of these use other rotary tables."""
+
+    def model(self) -> ir.Model:
+        """A private copy of the graph."""
+        model = self._model.clone()
+        model.meta["origin"] = self.folder.graph
+        return model
+
+    def tokenizer(self, today: datetime.date) -> Tokenizer:
+        return Tokenizer(self.folder.tokenizer, today, self._stop_ids)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint([self.folder.graph, *self._model.meta["weight_files"]])
+
+    def feeds(self, ids: Array, lengths: Array, cached: int = 0) -> dict[str, Array]:
+        """The inputs other than caches, for right-padded rows of these total lengths."""
+        places = np.arange(cached + ids.shape[1])
+        feeds = {
+            IDS: ids,
+            MASK: places < lengths[:, None],
+            POSITIONS: np.broadcast_to(places[cached:], ids.shape),
+            USE_CACHE: np.array([cached > 0]),
+        }
+        return {
+            name: np.ascontiguousarray(array, _dtype(self.inputs[name]))
+            for name, array in feeds.items()
+            if name in self.inputs
+        }
+
+    def empty_caches(self, rows: int, names: Collection[str]) -> dict[str, Array]:
+        caches = {}
+        for name in names:
+            value = self.inputs[name]
+            heads, width = self._cache_size(value)
+            caches[name] = np.zeros((rows, heads, empty_cache_length(value), width), _dtype(value))
+        return caches
+
+    def write(self, model: ir.Model, target: Path, vocabulary: int) -> None:
+        """Write a genai folder that holds `model` in this one's place."""
+        self.folder.copy_companions(target)
+        config = self._genai or self._describe(vocabulary)
+        name = config.get("model", {}).get("decoder", {}).get("filename", "model.onnx")
+        if config and not self._genai:
+            write_json(target / GENAI_CONFIG, config)
+        if USE_CACHE in self.inputs:
+            model = model.clone()
+            merged_decoder.restore(model.graph)
+        storage.save(model, target / Path(name).name, external=True)
+
+    def _check_interface(self, outputs: list[str]) -> None:
+        path = self.folder.graph
+        if IDS not in self.inputs or LOGITS not in outputs:
+            raise OnnxTrainError(
+                f"{path} is not a whole language model, from {IDS} to {LOGITS}: it takes "
+                f"{listing(self.inputs, 3)} and gives {listing(outputs, 3)}. If it was built "
+                "with exclude_embeds or exclude_lm_head, build it again without."
+            )
+        if others := set(self.inputs) - {IDS, MASK, POSITIONS, USE_CACHE, *self.caches}:
+            raise OnnxTrainError(
+                f"{path} has inputs that a plain decoder does not: {listing(sorted(others))}. "
+                "Train it from Python, with onnxtrain.Module."
+            )
+        rows, length = (*(self.inputs[IDS].shape or ()), None, None)[:2]
+        if (isinstance(length, int) and length > 0) or (isinstance(rows, int) and rows > 1):
+            raise OnnxTrainError(
+                f"{path} takes {IDS} only in the shape {self.inputs[IDS].shape}, and rows differ "
+                "in length. Export it again with dynamic axes, or use the merged decoder if "
+                "this is Optimum's decoder_with_past."
+            )
+        for past, present in self.caches.items():
+            shape = self.inputs[past].shape
+            if present not in outputs or (shape is not None and len(shape) != 4):
+                raise OnnxTrainError(
+                    f"{path}: the cache {past} must be [rows, heads, length, width], and come "
+                    f"back as the output {present}. Export the model that way, or with no cache."
+                )
+
+    def _cache_size(self, value: ir.Value) -> tuple[int, int]:
+        _, heads, _, width = value.shape or (None,) * 4
+        shipped = self._genai.get("model", {}).get("decoder", {})
+        heads = heads if isinstance(heads, int) else shipped.get("num_key_value_heads")
+        width = width if isinstance(width, int) else shipped.get("head_size")
+        width = width or self._original.get("head_dim")
+        if not width and {"hidden_size", "num_attention_heads"} <= self._original.keys():
+            width = self._original["hidden_size"] // self._original["num_attention_heads"]
+        if not heads or not width:
+            raise OnnxTrainError(
+                f"{self.folder.graph} does not give the size of its cache {value.name}. "
+                f"Put the model's {GENAI_CONFIG} beside it."
+            )
+        return heads, width
+
+    def _describe(self, vocabulary: int) -> dict[str, Any]:
+        """A genai configuration for a bare graph, or nothing if genai could not run it."""
+        if not (self.caches and self._stop_ids and self.context_length and self._original):
+            return {}
+        if USE_CACHE in self.inputs:
+            return {}
+        heads, width = self._cache_size(self.inputs[next(iter(self.caches))])
+        decoder = {
+            "filename": "model.onnx",
+            "head_size": width,
+            "hidden_size": self._original.get("hidden_size", heads * width),
+            "num_attention_heads": self._original.get("num_attention_heads", heads),
+            "num_key_value_heads": heads,
+            "num_hidden_layers": len(self.caches) // 2,
+            "inputs": {name: name for name in (IDS, MASK, POSITIONS) if name in self.inputs}
+            | {"past_key_names": f"{_PAST}%d.key", "past_value_names": f"{_PAST}%d.value"},
+            "outputs": {
+                LOGITS: LOGITS,
+                "present_key_names": f"{_PRESENT}%d.key",
+                "present_value_names": f"{_PRESENT}%d.value",
+            },
+        }
+        model = {
+            "type": "decoder",
+            "vocab_size": vocabulary,
+            "context_length": self.context_length,
+            "eos_token_id": self._stop_ids,
+            "pad_token_id": self._stop_ids[0],
+            "decoder": decoder,
+        }
+        search = {"max_length": self.context_length, "past_present_share_buffer": False}
+        return {"model": model, "search": search}
+
+
+def empty_cache_length(cache: ir.Value) -> int:
+    """A window-sized cache must have its full size from the start."""
+    windows = [
+        node.attributes["local_window_size"].as_int()
+        for node in cache.consumers()
+        if node.attributes.get_int("sliding_window_cache")
+    ]
+    return max(windows, default=0)
+
+
+def _dtype(value: ir.Value) -> np.dtype[Any]:
+    return np.dtype((value.dtype or ir.DataType.FLOAT).numpy())
+
+
+def _switch_lengths(graph: ir.Graph) -> list[int]:
+    lengths = []
+    for node in graph:
+        test = node.inputs[0].producer() if node.op_type == "If" and node.inputs[0] else None
+        if test is not None and test.op_type == "Greater" and test.inputs[1] is not None:
+            limit = ir.convenience.get_const_tensor(test.inputs[1])
+            lengths += [] if limit is None else [int(limit.numpy().item())]
+    return sorted(lengths)

@@ -1,0 +1,1 @@
+"""Cutting a graph into stages, and a model into models that train alone."""

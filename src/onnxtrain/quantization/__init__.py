@@ -1,0 +1,1 @@
+"""Recognising quantized operators, differentiating through them, and dequantizing."""

@@ -1,0 +1,136 @@
+"""A head with its cross-entropy, as a stage. The logits of all its tokens never exist at once."""
+
+import functools
+import math
+import sys
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.arrays import Feeds, Rows
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph.dims import dims_of, known
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.graph.walk import OWN_STAGE, reads
+from onnxtrain.losses.linear_head import linear_head
+from onnxtrain.partition.stages import StageGraph
+from onnxtrain.runtime.devices import CPU, on_host
+from onnxtrain.runtime.linear_heads import Chunk, FrozenHead, TrainedHead
+from onnxtrain.runtime.ruler import Extent, Ruler, StageMemory, terms_of
+from onnxtrain.runtime.stage import Stage
+from onnxtrain.runtime.target import Target
+
+LOGIT_BYTES = 1 << 26
+"""A chunk has as many tokens as have this many bytes of logits."""
+
+
+class LossStage(Stage):
+    """The forward pass finds the gradients along with the loss, and saves those.
+
+    A linear head has a faster form. Any other runs as an ordinary stage, a chunk at a time.
+    """
+
+    def __init__(
+        self,
+        graph: StageGraph,
+        seeded: Collection[ir.Value],
+        live: Collection[ir.Value],
+        target: Target,
+    ) -> None:
+        target = replace(target, half=None)
+        super().__init__(graph, seeded, live, target, {})
+        loss = graph.nodes[-1]
+        self._hidden: ir.Value = loss.meta[OWN_STAGE]
+        logits, self._labels, self._weighing, *smoothing = reads(loss)
+        self._smoothing = next(iter(smoothing), None)
+        self._label, self.repeatable = name_of(logits), False
+        self._classes, self._width = (int((dims_of(v) or ())[-1]) for v in (logits, self._hidden))
+        self._trained = [value for value in self.reached if value is not self._hidden]
+        self._chunk = LOGIT_BYTES // (4 * self._classes)
+        self._head: FrozenHead | TrainedHead | None = None
+        linear = linear_head(self._hidden, logits, self.parameter_names)
+        if linear and linear.matrix.name not in self.parameter_names:
+            self._head = FrozenHead(linear, target, self._label)
+        elif linear and target.device == CPU:
+            self._head = TrainedHead(linear, target, self._label)
+        if self._trained:  # Each chunk passes over the head's whole gradient, so none is small.
+            self._chunk = max(self._chunk, self._width // (3 if self._head else 2))
+
+    def load(self) -> Counter[str]:
+        return Counter() if self._head else super().load()
+
+    def memory(self, ruler: Ruler) -> StageMemory:
+        head, as_graph = self._head, None if self._head else super().memory(ruler)
+
+        def working(extent: Extent, most_tokens: int) -> float:
+            tokens = min(extent.tokens, self._chunk_within(most_tokens))
+            copies = 4 * 3 * extent.tokens * self._width
+            if head:
+                return copies + head.bytes(tokens)
+            assert as_graph is not None
+            chunk = Extent(1, tokens, tokens)
+            return float(copies + as_graph.saved @ terms_of(chunk) + as_graph.working(chunk, 0))
+
+        return StageMemory(ruler.total(self.reached), working)
+
+    def forward(
+        self, values: Mapping[str, Array], *, save: bool, exact: bool = False
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        hidden, labels, weights = (
+            on_host(values[name_of(v)]) for v in (self._hidden, self._labels, self._weighing)
+        )
+        if labels.shape != hidden.shape[1:2] or (labels >= self._classes).any():
+            raise OnnxTrainError(
+                f"The loss needs one label for each of {hidden.shape[1]} tokens, each one of the "
+                f"{self._classes} classes or the ignored value. Check the labels."
+            )
+        given = self._smoothing
+        smoothing = float(on_host(values.get(name_of(given), known(given)))) if given else 0.0
+        found = {name_of(v): np.zeros_like(values[name_of(v)]) for v in self._trained if save}
+        d_hidden, total = np.zeros_like(hidden), 0.0
+        counted = np.flatnonzero(weights)
+        chunks = math.ceil(len(counted) / self._chunk_within(self.most_tokens))
+        for tokens in np.array_split(counted, chunks) if chunks else ():
+            chunk = Chunk(hidden[0, tokens], labels[tokens], weights[tokens], smoothing)
+            run = self._head.loss if self._head else functools.partial(self._as_graph, exact)
+            loss, gradient = run(chunk, values, found if save else None)
+            total += loss
+            if gradient is not None:
+                d_hidden[0, tokens] = gradient
+        if save and self._hidden in self.reached:
+            found[name_of(self._hidden)] = d_hidden
+        return {self.output_names[0]: np.array(total, hidden.dtype)}, found
+
+    def backward(
+        self,
+        parameters: Mapping[str, Array],
+        saved: Mapping[str, Array],
+        gradients: Mapping[str, Array],
+        *,
+        again: bool = False,
+    ) -> dict[str, Array | Rows]:
+        (factor,) = map(on_host, gradients.values())
+        return {n: np.multiply(g, factor, out=None if again else g) for n, g in saved.items()}
+
+    def _chunk_within(self, most_tokens: int) -> int:
+        if isinstance(self._head, FrozenHead):  # It takes the vocabulary in chunks instead.
+            return sys.maxsize
+        return max(1, min(self._chunk, math.ceil(most_tokens / 2)))
+
+    def _as_graph(
+        self, exact: bool, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
+    ) -> tuple[float, Array | None]:
+        names = map(name_of, (self._hidden, self._labels, self._weighing))
+        own = dict(zip(names, (chunk.hidden[None], chunk.labels, chunk.weights), strict=True))
+        outputs, saved = super().forward({**values, **own}, save=into is not None, exact=exact)
+        (loss,) = map(on_host, outputs.values())
+        if into is None:
+            return float(loss), None
+        found = super().backward(values, saved, dict.fromkeys(outputs, np.ones_like(loss)))
+        for name, total in into.items():
+            total += on_host(found[name])
+        gradient = found.get(name_of(self._hidden))
+        return float(loss), None if gradient is None else on_host(gradient)[0]

@@ -1,0 +1,173 @@
+"""Predicting the next token, with a decoder."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.arrays import Feeds
+from onnxtrain.data.corpus import Selection
+from onnxtrain.data.dataset import Dataset
+from onnxtrain.data.examples import COLUMNS, question_of, tokenize
+from onnxtrain.data.records import tidy
+from onnxtrain.data.store import Progress
+from onnxtrain.data.tokenizer import Row
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.export.report.findings import ANSWER_TOKENS, Findings
+from onnxtrain.graph import mapping
+from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.losses.cross_entropy import targets
+from onnxtrain.models.decoder import Decoder
+from onnxtrain.models.decoder_batches import Batcher
+from onnxtrain.models.decoder_graph import PLACES, DecoderGraph
+from onnxtrain.models.folder import ModelFolder
+from onnxtrain.models.generation import Generator
+from onnxtrain.passes.unpadding import map_tokens
+from onnxtrain.runtime.network import Network
+from onnxtrain.runtime.program import Keep
+from onnxtrain.runtime.ruler import Extent
+from onnxtrain.tasks.task import Defaults, Task
+
+_PROMPTS, _LOOKED_AT, _OPENING = 3, 20, 24
+"""For the report: how many answers, from how many rows, and plain text's tokens before one."""
+_PREDICTED_TOKENS = 128
+
+
+class CausalLM(Task[Decoder, Row]):
+    opens = Decoder
+    compares_with_base = True
+
+    @staticmethod
+    def defaults(model: Decoder) -> Defaults:
+        return Defaults(train="lora", lr=2e-4, lora_lr=2e-4, batch_size=8, max_length=2048)
+
+    def read(self, files: list[Path], progress: Progress) -> Dataset:
+        reading, tokenizer = self.reading, self.model.tokenizer(self.reading.today)
+        if reading.label_column is not None:
+            raise OnnxTrainError("A language model has no use for --label-column. Drop it.")
+        return Dataset(
+            files,
+            lambda fields: tokenize(fields, tokenizer, reading.text_column),
+            max_length=reading.max_length,
+            vocabulary=self.vocabulary,
+            skip_bad_rows=reading.skip_bad_rows,
+            columns=[tidy(reading.text_column)] if reading.text_column else COLUMNS,
+            progress=progress,
+        )
+
+    def first_row(self) -> dict[str, Any]:
+        row, decode = self.corpus.train[0], self.model.tokenizer(self.reading.today).decode
+        runs = np.split(np.arange(len(row.ids)), np.flatnonzero(np.diff(row.supervised)) + 1)
+        pieces = [
+            {"text": decode(row.ids[run].tolist()), "supervised": bool(row.supervised[run[0]])}
+            for run in runs
+        ]
+        return {"ids": row.ids.tolist(), "supervised": row.supervised.tolist(), "pieces": pieces}
+
+    def build(self) -> Network:
+        decoder, recipe = self.model, self.recipe
+        self._graph = graph = DecoderGraph()
+        network = Network(
+            decoder.model(), recipe.trainable, recipe.lora, graph, (), recipe.seed, recipe.compute
+        )
+        self._caches = [name_of(value) for value in network.inputs if value.name in decoder.caches]
+        self.padded_because = graph.padded_because
+        self._batcher = Batcher(
+            not graph.padded_because, decoder.takes_one_row, decoder.switch_lengths
+        )
+        self._notify_padding(graph.padded_because)
+        if graph.padded_because:
+            self._require_causal(network)
+        return network
+
+    @property
+    def vocabulary(self) -> int:
+        assert self.network  # Only a built graph shows it.
+        return self._graph.vocabulary
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return sum(int(row.supervised.sum()) for row in rows)
+
+    def micro_batches(self, rows: Sequence[Row], training: bool) -> Iterator[Feeds]:
+        smoothing = self.recipe.label_smoothing if training else 0.0
+        parts = self._batcher.micro_batches(rows, self.micro_batch_tokens)
+        return (self._feeds(part, smoothing) for part in parts)
+
+    def sample(self, lengths: Sequence[int]) -> Feeds:
+        feeds, _ = self._inputs([np.full(length, row) for row, length in enumerate(lengths)])
+        places = np.arange(sum(lengths))
+        return feeds | {PLACES: places} | targets(places, places, 0)
+
+    def largest(self, most_tokens: int) -> Sequence[Extent]:
+        return self._batcher.largest(most_tokens, self.recipe.batch_size, self.corpus.longest)
+
+    def write(self, parameters: Mapping[str, Array], target: Path) -> None:
+        self.model.write(self.network.deployed(parameters), target, self.vocabulary)
+
+    def findings(self, tuned: ModelFolder, rows: Selection[Row]) -> Findings:
+        examples = {}
+        for row in map(rows.__getitem__, range(min(len(rows), _LOOKED_AT))):
+            start = int(row.supervised.argmax())
+            if row.supervised[1:].all():  # Plain text, which the models go on with.
+                start = max(1, min(_OPENING, len(row.ids) // 2))
+            length = int(np.append(row.supervised[start:], False).argmin())
+            examples[tuple(row.ids[:start].tolist())] = row.ids[start : start + length].tolist()
+        prompts = sorted(examples, key=len)[:_PROMPTS]
+        before, after = Generator(self.model), Generator(Decoder(tuned))
+        answers = [each.continuations(prompts, ANSWER_TOKENS) for each in (before, after)]
+        texts = [
+            (
+                after.tokenizer.decode(ids),
+                after.tokenizer.decode(examples[ids][: 4 * ANSWER_TOKENS]),
+                *own,
+            )
+            for ids, *own in zip(prompts, *answers, strict=True)
+        ]
+        keys = "prompt", "expected", "before", "after"
+        return Findings(answers=[dict(zip(keys, each, strict=True)) for each in texts])
+
+    def predict(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        answers = Generator(self.model).answers(map(question_of, rows), _PREDICTED_TOKENS)
+        return [{"completion": answer} for answer in answers]
+
+    def _feeds(self, rows: Sequence[Row], smoothing: float) -> Feeds:
+        wanted = [np.flatnonzero(row.supervised) for row in rows]
+        # Nothing from the last label on is read, unless a row's length picks its rotary tables.
+        ends = [None if self.model.switch_lengths else each[-1] for each in wanted]
+        feeds, tokens = self._inputs([row.ids[:end] for row, end in zip(rows, ends, strict=True)])
+        places = np.concatenate([tokens[index, each - 1] for index, each in enumerate(wanted)])
+        labels = np.concatenate([row.ids[each] for row, each in zip(rows, wanted, strict=True)])
+        # Rows with a shared prefix may have the same label at the same token.
+        pairs, counts = np.unique([places, labels], axis=1, return_counts=True)
+        return feeds | {PLACES: pairs[0].copy()} | targets(pairs[1], counts, smoothing)
+
+    def _inputs(self, rows: Sequence[Array]) -> tuple[Feeds, Array]:
+        """The decoder's inputs, and the unpadded token at each place of the padded rows."""
+        mapped = map_tokens(rows, share_prefixes=self.padded_because is None)
+        lengths = np.array([len(each) for each in rows])
+        ids = np.zeros_like(mapped.tokens)
+        ids[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
+        caches = self.model.empty_caches(len(rows), self._caches)
+        feeds = self.model.feeds(ids, lengths) | mapped.feeds
+        return feeds | {name: a.astype(np.float32) for name, a in caches.items()}, mapped.tokens
+
+    def _require_causal(self, network: Network) -> None:
+        """A model that sees the next token would learn to copy it, while its loss fell."""
+        program = network.program(training=False)
+        body = program.part(0, len(program.stages) - 1)
+        body.after_stage = mapping.release
+        rows, found = [Row(np.array([3, 4, last, 0]), np.arange(4) > 0) for last in (5, 5, 6)], []
+        for feeds in self.micro_batches(rows, training=False):
+            outputs, _ = body.forward(network.feeds(feeds, False), network.parameters, Keep.NOTHING)
+            hidden = next(each for each in outputs.values() if each.ndim == 3)
+            found += list(hidden.reshape(-1, 3, hidden.shape[2])[:, :2])
+        first, again, other = found
+        # Dynamic quantization takes its scale from all the tokens of a call, later ones too.
+        allowed = (5e-2 if self.model.takes_one_row else 1e-4) * np.linalg.norm(first)
+        if np.linalg.norm(other - first) > allowed + 10 * np.linalg.norm(again - first):
+            raise OnnxTrainError(
+                f"{self.model.folder.graph} is not causal: a token's logits depend on later "
+                "tokens. For an encoder, pass --task classify. A decoder that was traced with "
+                "one token has no mask: export it again with several."
+            )

@@ -1,1 +1,0 @@
-"""Text classification with an encoder."""

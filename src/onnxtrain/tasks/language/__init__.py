@@ -1,1 +1,0 @@
-"""Causal language models: training, scoring, generating and exporting."""

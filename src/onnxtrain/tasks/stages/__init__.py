@@ -1,1 +1,0 @@
-"""A model's stages as folders, which any language with the runtime can train."""

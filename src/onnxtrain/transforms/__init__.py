@@ -1,1 +1,0 @@
-"""Graph to graph: LoRA, unpacking, merging, losses and token packing."""

@@ -1,0 +1,1 @@
+"""Which stored tensors are weights, what they are called, and choosing among them."""

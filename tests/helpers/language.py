@@ -1,0 +1,142 @@
+"""Helpers for tests of language models."""
+
+import dataclasses
+import datetime
+import json
+from types import SimpleNamespace
+
+import graphs
+import numpy as np
+import onnx
+import onnxruntime_genai
+import pytest
+from tiny_models import VOCABULARY
+
+from onnxtrain.data.corpus import Reading
+from onnxtrain.data.tokenizer import Row
+from onnxtrain.models import decoder_graph
+from onnxtrain.models.folder import ModelFolder
+from onnxtrain.observer import Observer
+from onnxtrain.passes import unpadding
+from onnxtrain.runtime.program import Keep
+from onnxtrain.tasks.causal_lm import CausalLM
+from onnxtrain.tasks.task import Recipe
+from onnxtrain.training.step import Strategy
+
+
+def make_rows(lengths=(14, 5, 9, 11), seed=0):
+    """Rows with a common start, repeated ids, and targets both inside that start and after it."""
+    random = np.random.default_rng(seed)
+    rows = []
+    for length in lengths:
+        ids = np.concatenate([[1, 7, 7], random.integers(0, VOCABULARY, length - 3)])
+        supervised = random.random(length) < 0.6
+        supervised[:4] = [False, False, True, True]
+        rows.append(Row(ids, supervised))
+    return rows
+
+
+def open_task(kind, folder, trainable=(), lora=None, data="", observer=None, **recipe):
+    columns = {"text_column": None, "label_column": None, "skip_bad_rows": False}
+    today = datetime.date.today()
+    reading = Reading(data=data, valid=None, seed=0, max_length=40, today=today, **columns)
+    recipe = Recipe(trainable=trainable, lora=lora, **recipe)
+    return kind(kind.opens(ModelFolder.at(folder)), reading, recipe, observer or Observer())
+
+
+class Trained:
+    """A task in one process, with the names of its network."""
+
+    def __init__(self, task):
+        self.task, self.strategy = task, Strategy()
+        self.strategy.adopt(task)
+        self.program, self.padded_because = task.network.program(True), task.padded_because
+
+    def __getattr__(self, name):
+        return getattr(self.task.network, name)
+
+    def accumulate(self, rows, smoothing=0.0):
+        self.task.recipe = dataclasses.replace(self.task.recipe, label_smoothing=smoothing)
+        return self.strategy.accumulate(rows, 0)
+
+    def total_loss(self, rows):
+        return self.strategy.score(rows)[0]
+
+    def tape(self, rows):
+        """Of the rows' first micro-batch."""
+        feeds = next(self.task.micro_batches(rows, True))
+        return self.program.forward(feeds, self.parameters, Keep.ACTIVATIONS)[1]
+
+    def limit_tokens(self, most):
+        self.task.micro_batch_tokens = most
+        for stage in self.program.stages:
+            stage.most_tokens = most
+
+    def demand(self, rows, longest):
+        self.task.recipe = dataclasses.replace(self.task.recipe, batch_size=rows)
+        self.task.corpus = SimpleNamespace(longest=longest)
+        return self.task.demand()
+
+
+def open_model(folder, *arguments, unpad=True, **recipe):
+    with pytest.MonkeyPatch.context() as patch:
+        if not unpad:
+            because = SimpleNamespace(obstacle=lambda *_: "a test asks", unpad=unpadding.unpad)
+            patch.setattr(decoder_graph, "unpadding", because)
+        return Trained(open_task(CausalLM, folder, *arguments, **recipe))
+
+
+def randomise(model, seed=1):
+    """A zero B would hide a wrong gradient for A."""
+    random = np.random.default_rng(seed)
+    for name, parameter in model.parameters.items():
+        if "lora_B" in name:
+            parameter[...] = random.normal(0, 0.05, parameter.shape)
+    return model
+
+
+def worst_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    return max(graphs.relative_error(actual[name], expected[name]) for name in expected)
+
+
+def genai_generator(folder, ids, adapter=None):
+    model = onnxruntime_genai.Model(str(folder))
+    parameters = onnxruntime_genai.GeneratorParams(model)
+    parameters.set_search_options(do_sample=False, max_length=64)
+    generator = onnxruntime_genai.Generator(model, parameters)
+    if adapter:
+        adapters = onnxruntime_genai.Adapters(model)
+        adapters.load(str(adapter), "tuned")
+        generator.set_active_adapter(adapters, "tuned")
+    generator.append_tokens(np.asarray(ids, np.int32))
+    return generator
+
+
+def genai_logits(folder, ids, adapter=None):
+    """The logits for the token after `ids`, from onnxruntime-genai."""
+    return np.array(genai_generator(folder, ids, adapter).get_logits()).ravel()
+
+
+def read_log(run):
+    """The run's metrics, without the timings."""
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in each.items() if key != "seconds"} for each in records]
+
+
+def stored_bytes(folder):
+    return {
+        each.name: onnx.numpy_helper.to_array(each).tobytes()
+        for each in onnx.load(folder / "model.onnx").graph.initializer
+    }
+
+
+def require_foreseen_sizes(model):
+    """What a micro-batch really saves is what its footprint foresees, or a little less."""
+    rows = make_rows([90, 85, 88])
+    footprint = model.demand(3, 90).footprint
+    feeds, tape = next(model.task.micro_batches(rows, True)), model.tape(rows)
+    saved = {id(array): array.nbytes for stage in tape.stages for array in stage.values()}
+    extent = footprint.ruler.extent_of(feeds)
+    assert 0.95 < footprint.kept(extent) / sum(saved.values()) < 1.4
+    assert footprint.peaks(extent)[0] > footprint.kept(extent)

@@ -1,0 +1,63 @@
+"""Ranks of the command as processes on loopback. Run as a script, it is one of them."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+SMALL = {
+    "partition.stages.STAGE_WEIGHTS": 10_000,
+    "runtime.plan._MICRO_BATCH_TOKENS": [48],
+    "training.checkpoints.FILE_BYTES": 100_000,
+}
+"""So that a tiny model has several stages, slices and checkpoint files."""
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(commands, patches=SMALL, hosts=None):
+    """A rank for each command. `hosts` give each a prefix for its command, and its variables."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": len(commands), "LOCAL_WORLD_SIZE": len(commands)}
+    processes = []
+    try:
+        for rank, arguments in enumerate(commands):
+            prefix, own = hosts[rank] if hosts else ([], {})
+            variables = {
+                name: str(value) for name, value in (shared | {"RANK": rank} | own).items()
+            }
+            command = [*prefix, sys.executable, __file__, json.dumps(patches), *map(str, arguments)]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            processes.append(subprocess.Popen(command, env=os.environ | variables, **pipes))
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def run(count, *arguments, **options):
+    """The leader's JSON result. The other ranks must print nothing."""
+    with started([[*arguments, "--json"]] * count, **options) as processes:
+        outputs = [process.communicate(timeout=180) for process in processes]
+    assert [process.returncode for process in processes] == [0] * count, outputs
+    assert not any(out or "step" in err for out, err in outputs[1:])
+    return json.loads(outputs[0][0])
+
+
+if __name__ == "__main__":
+    import importlib
+
+    from onnxtrain.cli.main import main
+
+    for target, value in json.loads(sys.argv.pop(1)).items():
+        module, _, name = target.rpartition(".")
+        setattr(importlib.import_module(f"onnxtrain.{module}"), name, value)
+    main()
