@@ -5,6 +5,8 @@ import inspect
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import graphs
@@ -14,10 +16,9 @@ import pytest
 import typer
 
 import onnxtrain
-from onnxtrain import jobs
-from onnxtrain.jobs.settings import Settings
-from onnxtrain import versions
+from onnxtrain import jobs, machine, versions
 from onnxtrain.cli.main import app
+from onnxtrain.jobs.settings import Settings
 from tests.tasks.test_classify import export
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -107,7 +108,18 @@ def follow(built, encoder, cli, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")  # The exporter's.
 @pytest.mark.parametrize(
-    "page", "architecture classify data devices finetune kernels memory operators own-models".split()
+    "page",
+    [
+        "architecture",
+        "classify",
+        "data",
+        "devices",
+        "finetune",
+        "kernels",
+        "memory",
+        "operators",
+        "own-models",
+    ],
 )
 def test_a_pages_commands_run(page, follow):
     assert follow(DOCS / f"{page}.md")["commands"]
@@ -134,13 +146,20 @@ def test_the_examples_of_the_interface_run(follow):
 @pytest.mark.filterwarnings("ignore")
 def test_the_example_of_splitting_runs(follow):
     names = follow(DOCS / "splitting.md")
-    assert np.linalg.norm(graphs.run(names["whole"], X)["y"]) < np.linalg.norm(names["outputs"]["y"])
+    assert np.linalg.norm(graphs.run(names["whole"], X)["y"]) < np.linalg.norm(
+        names["outputs"]["y"]
+    )
 
 
 def test_the_interface_page_gives_the_real_keywords():
     owners = [onnxtrain, onnxtrain.Module, onnxtrain.Run, onnxtrain.AdamW]
     calls = re.findall(r"`(\w+)(\([^`]*\))`", API)
-    known = [(getattr(o, n), given) for n, given in calls for o in owners if hasattr(o, n)]
+    known = [
+        (getattr(o, n), given)
+        for n, given in calls
+        for o in owners
+        if callable(getattr(o, n, None))
+    ]
     assert len(known) > 20
     for function, given in known:
         real = [name for name in inspect.signature(function).parameters if name != "self"]

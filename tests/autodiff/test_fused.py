@@ -151,7 +151,7 @@ def test_quantized_attention_passes_gradients_and_unpacks(per_channel, tmp_path)
     assert (
         graphs.relative_error(module.forward(INPUTS)[0]["y"], graphs.run(path, INPUTS)["y"]) < 1e-5
     )
-    with pytest.warns(UserWarning, match="1 packed weights"):
+    with pytest.warns(UserWarning, match="1 quantized weights"):
         unpacked = onnxtrain.Module(path, trainable="Attention_0_qkv_weight")
     expected, actual = gradients(onnxtrain.Module(source)), gradients(module) | gradients(unpacked)
     assert {"Attention_0_qkv_bias", "Attention_0_qkv_weight"} <= set(actual)

@@ -189,7 +189,7 @@ def test_integer_convolutions_pass_gradients_and_unpack(tmp_path):
     outputs, pullback = onnxtrain.vjp(model, IMAGES, wrt)
     assert graphs.relative_error(outputs["y"], graphs.run(model, IMAGES)["y"]) < 1e-5
     assert_near(pullback(dy), onnxtrain.vjp(CONVOLUTIONS, IMAGES, wrt)[1](dy))
-    with pytest.warns(UserWarning, match="2 packed weights"):
+    with pytest.warns(UserWarning, match="2 quantized weights"):
         module = onnxtrain.Module(model, trainable="all")
     exact = onnxtrain.Module(CONVOLUTIONS)
     stepped(module, IMAGES), stepped(exact, IMAGES)
@@ -197,7 +197,7 @@ def test_integer_convolutions_pass_gradients_and_unpack(tmp_path):
 
 
 def test_qdq_convolutions_unpack_with_their_integer_biases(tmp_path):
-    with pytest.warns(UserWarning, match="3 packed weights"):
+    with pytest.warns(UserWarning, match="3 quantized weights"):
         module = onnxtrain.Module(quantized(static, CONVOLUTIONS, tmp_path), trainable="all")
     exact = onnxtrain.Module(CONVOLUTIONS)
     y, _ = stepped(module, IMAGES), stepped(exact, IMAGES)
@@ -241,7 +241,7 @@ def test_bnb4_takes_lora_and_unpacks_to_the_same_function(kind, tmp_path):
     quantizer = MatMulBnb4Quantizer(copy.deepcopy(ENCODER), kind, block_size=16)
     quantizer.process()
     model = quantizer.model.model
-    with pytest.warns(UserWarning, match="4 packed weights"):
+    with pytest.warns(UserWarning, match="4 quantized weights"):
         onnxtrain.Module(model, trainable="all").export(tmp_path / "float.onnx")
     outputs = [graphs.run(each, TOKENS)["y"] for each in (model, tmp_path / "float.onnx")]
     assert graphs.relative_error(*outputs) < 1e-5

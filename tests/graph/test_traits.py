@@ -14,7 +14,10 @@ def chain(domain, op_type):
     """`x`, through a matmul and then the operator."""
     x, w = (ir.val(name, ir.DataType.FLOAT, s) for name, s in (("x", [2, 3, 4]), ("w", [4, 4])))
     h, y = (ir.val(name, x.dtype, x.shape) for name in "hy")
-    nodes = [ir.node("MatMul", [x, w], outputs=[h]), ir.node(op_type, [h], domain=domain, outputs=[y])]
+    nodes = [
+        ir.node("MatMul", [x, w], outputs=[h]),
+        ir.node(op_type, [h], domain=domain, outputs=[y]),
+    ]
     return nodes, x, w, h, y
 
 

@@ -62,7 +62,9 @@ def test_a_run_answers_as_the_commands_do(train, rows, cli, chat_file):
 def test_a_classifier_predicts_in_the_order_of_its_rows(tmp_path):
     export(tmp_path / "bert")
     rows = [{"text": text, "label": label} for text, label in TEXTS]
-    run = onnxtrain.finetune(tmp_path / "bert", rows, tmp_path / "run", valid=rows, steps=40, lr=3e-3)
+    run = onnxtrain.finetune(
+        tmp_path / "bert", rows, tmp_path / "run", valid=rows, steps=40, lr=3e-3
+    )
     answers = run.predict({"Text": text} for text, _ in TEXTS)
     assert stock_accuracy(run.model) == 1
     assert [each["label"] for each in answers] == [label for _, label in TEXTS]
@@ -141,6 +143,8 @@ def test_a_notebook_gets_a_bar_that_needs_no_terminal(train, monkeypatch, capsys
 def test_help_and_usage_errors_load_nothing_heavy(arguments):
     heavy = ["numpy", "onnx", "onnx_ir", "onnxruntime", "tokenizers"]
     script = f"import sys; sys.modules.update(dict.fromkeys({heavy})); import onnxtrain.__main__"
-    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+    )
     assert "Traceback" not in done.stderr
     assert "Usage:" in done.stdout or "requires an argument" in done.stderr

@@ -226,7 +226,7 @@ def test_an_int8_decoder_has_nearly_the_float_gradients(family, form, exported, 
     assert worst_error(rounded.gradients, exact.gradients) < 0.1
     (tuned := tmp_path / "tuned").mkdir()
     deployed = rounded.tuning.deployed(rounded.parameters)
-    Decoder(ModelFolder.at(path)).write(deployed, tuned, rounded.vocabulary)
+    Decoder(ModelFolder.at(path)).write(deployed, tuned, rounded.task.vocabulary)
     cli("generate", tuned, "--prompt", "what is red", "--max-tokens", 3)
 
 

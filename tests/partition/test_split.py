@@ -22,7 +22,7 @@ from tests.tasks.test_classify import export
 RANDOM = np.random.default_rng(0)
 IDS = RANDOM.integers(3, 300, (3, 7))
 MASK = (np.arange(7) < np.array([[7], [2], [5]])).astype(np.int64)
-pytestmark = pytest.mark.filterwarnings("ignore")  # The exporter's, and packed weights'.
+pytestmark = pytest.mark.filterwarnings("ignore")  # The exporter's, and quantized weights'.
 
 
 def decoder_inputs(path):

@@ -61,7 +61,7 @@ def test_int8_gradients_are_near_the_exact_ones_and_validation_is_exact(family, 
 def test_saved_values_are_narrow_foreseen_and_the_same_when_recomputed(built, monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 20_000)
     kept, recomputed = (in_int8(built(), [], LoRA(rank=4)) for _ in range(2))
-    recomputed.program.recomputed = lambda inputs: recomputed.program.stages[1:]
+    recomputed.program.recomputed = lambda inputs: recomputed.program.stages[1:-1]
     assert kept.accumulate(ROWS) == recomputed.accumulate(ROWS)
     assert np.array_equal(flat(kept.gradients), flat(recomputed.gradients))
     tape = kept.tape(ROWS)

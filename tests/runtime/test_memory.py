@@ -44,6 +44,7 @@ def job(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_a_job_names_the_least_that_would_do_and_then_stays_under_it(job):
     result, refusal, run = job("refused", "--max-memory", "100MB")
     assert result is None

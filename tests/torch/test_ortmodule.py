@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn import functional
 
 from onnxtrain import OnnxTrainError
-from onnxtrain.losses import heads
 from onnxtrain.ops import cross_entropy
 from onnxtrain.partition import stages
 from onnxtrain.runtime import loss_stage
+from onnxtrain.runtime.linear_heads import TrainedHead
 from onnxtrain.runtime.stage import Stage
 from onnxtrain.torch import DebugOptions, ORTModule, trees
 
@@ -380,13 +380,11 @@ def test_a_decoder_returns_its_cache_and_keeps_its_tied_weights():
 
 
 @pytest.mark.parametrize("kind", ["tied", "frozen", "with a bias"])
-def test_a_head_that_only_a_loss_reads_runs_in_slices(kind, monkeypatch):
+def test_a_head_that_only_a_loss_reads_runs_in_chunks(kind, monkeypatch):
     monkeypatch.setattr(loss_stage, "LOGIT_BYTES", 1)
     monkeypatch.setattr(cross_entropy, "BAND", 40)
-    rows, add_up = [], heads.variable.summed_loss
-    monkeypatch.setattr(
-        heads.variable, "summed_loss", lambda *a: rows.append(len(a[0])) or add_up(*a)
-    )
+    rows, loss = [], TrainedHead.loss
+    monkeypatch.setattr(TrainedHead, "loss", lambda *a: rows.append(len(a[1].labels)) or loss(*a))
     decoder = tiny_gpt2()
     if kind != "tied":
         decoder.lm_head = nn.Linear(16, 97).requires_grad_(kind != "frozen")

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from trainers import MODELS, VOCABULARY, logged, model_of, trainer_for
 
-from onnxtrain.losses import heads
+from onnxtrain.runtime.loss_stage import LossStage
 from onnxtrain.transformers import ORTSeq2SeqTrainer, ORTSeq2SeqTrainingArguments, ORTTrainer
 
 QUICK = {"gpt2 causal", "bert answer"}
@@ -34,13 +34,13 @@ def trained(name, folder, **options):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 )
 def test_it_follows_the_stock_trainer(name, smoothing, with_loss, tmp_path, monkeypatch):
-    sliced, loss = [], heads.VariableHead.loss
-    monkeypatch.setattr(heads.VariableHead, "loss", lambda *all: sliced.append(1) or loss(*all))
+    chunked, forward = [], LossStage.forward
+    monkeypatch.setattr(LossStage, "forward", lambda *a, **k: chunked.append(1) or forward(*a, **k))
     options = {"label_smoothing_factor": smoothing, "use_module_with_loss": with_loss}
     ours, stock = trained(name, tmp_path, **options)
     assert_follows(ours, stock)
     assert ours._engines.last.exports == 1
-    assert bool(sliced) == (with_loss and name.split()[1] in ("token", "causal", "translation"))
+    assert bool(chunked) == (with_loss and name.split()[1] in ("token", "causal", "translation"))
 
 
 def _squared_error(outputs, labels, num_items_in_batch):

@@ -24,7 +24,9 @@ class Kernels:
     @property
     def wins_in_floats(self) -> bool:
         """Whether large float matmuls are known to be as fast here as the runtime's own."""
-        return self.name == "avx2" and bool(self.functions.onnxtrain_ends_at_avx2())
+        if self.name == "avx2":  # The runtime would use wider vectors, where there are any.
+            return not self.functions.onnxtrain_has_avx512()
+        return self.name == "avx512vnni"
 
 
 def kernels() -> Kernels | None:

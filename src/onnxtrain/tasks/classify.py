@@ -91,6 +91,8 @@ class Classify(Task[Encoder, Example]):
         network = Network(model, trainable, lora, self._with_loss, (), recipe.seed, recipe.compute)
         self._notify_padding(self.padded_because)
         self.lr_scales = dict.fromkeys(head, _NEW_HEAD_RATE / (_LORA_RATE if lora else _RATE))
+        # Now, since a rank may later hold only a part of the parameters.
+        self._bytes_to_save = storage.bytes_to_save(network.deployed(network.parameters))
         return network
 
     def micro_batches(self, rows: Sequence[Example], training: bool) -> Iterator[Feeds]:
@@ -117,8 +119,7 @@ class Classify(Task[Encoder, Example]):
         return self.model.largest(most_tokens, rows, longest, unpadded=not self.padded_because)
 
     def demand(self) -> Demand:
-        deployed = self.network.deployed(self.network.parameters)
-        return replace(super().demand(), writing=storage.bytes_to_save(deployed))
+        return replace(super().demand(), writing=self._bytes_to_save)
 
     def write(self, parameters: Mapping[str, Array], target: Path) -> None:
         self.model.write(self.network.deployed(parameters), self._classes or (), target)
