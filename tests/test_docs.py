@@ -154,17 +154,13 @@ def test_the_example_of_splitting_runs(follow):
 def test_the_interface_page_gives_the_real_keywords():
     owners = [onnxtrain, onnxtrain.Module, onnxtrain.Run, onnxtrain.AdamW]
     calls = re.findall(r"`(\w+)(\([^`]*\))`", API)
-    known = [
-        (getattr(o, n), given)
-        for n, given in calls
-        for o in owners
-        if callable(getattr(o, n, None))
-    ]
-    assert len(known) > 20
-    for function, given in known:
-        real = [name for name in inspect.signature(function).parameters if name != "self"]
+    calls = [call for call in calls if any(callable(getattr(o, call[0], None)) for o in owners)]
+    assert len(calls) > 20
+    for name, given in calls:
         written = re.findall(r"(?:^\(|, )([a-z_]+)(?=[=,)])", given)
-        assert [name for name in real if name in written] == written, (function, given)
+        functions = filter(callable, (getattr(owner, name, None) for owner in owners))
+        real = [inspect.signature(function).parameters for function in functions]
+        assert written in [[n for n in each if n in written] for each in real], (name, given)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

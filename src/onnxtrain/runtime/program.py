@@ -218,7 +218,7 @@ class Program:
             self.notices += unrounded(self._nodes)
 
     def _blockers(self, seeded: Collection[ir.Value], wrt: Collection[ir.Value]) -> list[Blocker]:
-        # A partiald template knows only its first stage's nodes, so this walks the whole graph.
+        # A shared template knows only its first stage's nodes, so this walks the whole graph.
         builder = Builder(self.opset)
         seeds = [(value, Tensor(builder, value)) for value in seeded]
         return backpropagate(builder, self._nodes, seeds, wrt)[1]
