@@ -14,6 +14,7 @@ import onnxtrain.runtime.mode  # noqa: F401 (It registers the last rules.)
 from onnxtrain.autodiff.registry import RULES
 from onnxtrain.cli.main import main
 from onnxtrain.graph.libraries import RULED
+from onnxtrain.tasks import causal_lm
 
 logging.disable(logging.INFO)  # The builder logs every node that it quantizes.
 
@@ -40,6 +41,12 @@ def only_our_rules():
 @pytest.fixture(autouse=True)
 def no_fall_back(monkeypatch):
     monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "FALLBACK_DISABLE")
+
+
+@pytest.fixture(autouse=True)
+def no_second_tokenizer(monkeypatch):
+    """Comparing with genai's takes a process for each run."""
+    monkeypatch.setattr(causal_lm, "genai_tokens", SimpleNamespace(difference=lambda *_: None))
 
 
 @pytest.fixture

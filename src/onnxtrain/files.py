@@ -89,6 +89,9 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield partial
         for file in partial.rglob("*"):
             if file.is_file():
+                # Some libraries write for the owner alone. The new folder shows the umask.
+                with contextlib.suppress(OSError):  # Not every file system has modes.
+                    file.chmod(partial.stat().st_mode & 0o666)
                 _flush(file)
         _flush_entries(partial)
         if path.exists():

@@ -14,6 +14,7 @@ import psutil
 PROC, CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _MEMORY_FILES = {
     "memory.max": ("memory.current", ("active_file", "inactive_file")),
+    "memory.high": ("memory.current", ("active_file", "inactive_file")),
     "memory.limit_in_bytes": (
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),

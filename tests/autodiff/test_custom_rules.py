@@ -64,3 +64,20 @@ def test_a_rule_for_a_function_replaces_that_of_its_body(opset, tmp_path):
 def test_a_library_that_does_not_load_is_named(tmp_path):
     with pytest.raises(onnxtrain.OnnxTrainError, match=r"missing\.so does not load"):
         onnxtrain.register_gradient("acme.Snap", library=tmp_path / "missing.so")
+
+
+@pytest.mark.parametrize("operator", ["Floor", "Sign"])
+def test_a_rule_gives_a_flat_operator_a_gradient(operator):
+    onnxtrain.register_gradient(operator)(lambda node, dy: [dy])
+    x, nodes = normal(2, 3), [node(operator, "w", "whole"), node("MatMul", "x,whole")]
+    module = onnxtrain.Module(graphs.model(nodes, {"x": x}, weights={"w": normal(3, 3)}))
+    module.backward(module.forward({"x": x})[1], {"y": x})
+    assert graphs.relative_error(module.gradients["w"], x.T @ x) < 1e-6
+
+
+def test_a_rule_for_a_part_of_a_fused_pattern_is_used():
+    onnxtrain.register_gradient("Sigmoid")(lambda node, dy: [0 * dy])
+    x = {"x": normal(2, 3)}
+    model = graphs.model([node("Sigmoid", "x", "gate"), node("Mul", "x,gate")], x)
+    found = onnxtrain.vjp(model, x, "x")[1]({"y": np.ones((2, 3))})["x"]
+    assert graphs.relative_error(found, 1 / (1 + np.exp(-x["x"]))) < 1e-6

@@ -1,9 +1,8 @@
 """Token ids equal Transformers', and exactly the answers and their end markers are supervised."""
 
-import datetime
-
 import numpy as np
 import pytest
+from rows import TODAY, answers, row_of
 from tiny_models import CHATML, make_tokenizer
 from tokenizers import processors
 
@@ -62,19 +61,14 @@ def load(folder, template):
         single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
     theirs.save_pretrained(folder)
-    return Tokenizer(folder, datetime.date(2026, 1, 1)), theirs
-
-
-def answers(tokenizer, row):
-    runs = np.split(np.arange(len(row.ids)), np.flatnonzero(np.diff(row.supervised)) + 1)
-    return [tokenizer.decode(row.ids[run].tolist()) for run in runs if row.supervised[run[0]]]
+    return Tokenizer(folder, TODAY), theirs
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_ids_and_supervised_tokens(style, tmp_path):
     template, form = STYLES[style]
     ours, theirs = load(tmp_path, template)
-    row = ours.conversation(CONVERSATION)
+    row = row_of(ours, messages=CONVERSATION)
     assert row.ids.tolist() == theirs.apply_chat_template(CONVERSATION)["input_ids"]
     assert answers(ours, row) == [form.format(turn["content"]) for turn in CONVERSATION[2::2]]
 
@@ -83,35 +77,38 @@ def test_what_the_template_adds_to_an_answer_is_supervised(tmp_path):
     thinking = "{{ '<think></think>' if loop.last and message.role == 'assistant' }}"
     template = CHATML.replace(" + message['content']", " }}" + thinking + "{{ message['content']")
     ours, _ = load(tmp_path, template)
-    first, last = answers(ours, ours.conversation(CONVERSATION))
+    first, last = answers(ours, row_of(ours, messages=CONVERSATION))
     assert first == "red<|im_end|>"
     assert last.startswith("<think></think>blue")
 
 
 def test_a_tool_call_is_supervised(tmp_path):
-    calls = "{% for call in message.tool_calls or [] %}{{ call | tojson }}{% endfor %}"
+    calls = "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
     ours, _ = load(tmp_path, CHATML.replace(" + '<|im_end|>", " }}" + calls + "{{ '<|im_end|>"))
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "é"}]}
-    row = ours.conversation(
-        [CONVERSATION[1], call, {"role": "tool", "content": "3"}, CONVERSATION[2]]
+    row = row_of(
+        ours, messages=[CONVERSATION[1], call, {"role": "tool", "content": "3"}, CONVERSATION[2]]
     )
-    assert answers(ours, row) == ['{"name": "é"}<|im_end|>', "red<|im_end|>"]
+    assert answers(ours, row) == ['{"name": "é", "arguments": {}}<|im_end|>', "red<|im_end|>"]
 
 
 def test_prompt_and_completion_are_a_turn_each(tmp_path):
     ours, _ = load(tmp_path, CHATML)
-    row, expected = ours.completion("red", "red"), ours.conversation(CONVERSATION[1:3])
+    row, expected = (
+        row_of(ours, prompt="red", completion="red"),
+        row_of(ours, messages=CONVERSATION[1:3]),
+    )
     np.testing.assert_array_equal([row.ids, row.supervised], [expected.ids, expected.supervised])
 
 
 def test_without_a_template(tmp_path):
     ours, _ = load(tmp_path, None)
-    row = ours.completion("what is", " red")
+    row = row_of(ours, prompt="what is", completion=" red")
     assert ours.decode(row.ids.tolist()) == "<|im_start|>what is red<|im_end|>"
     assert answers(ours, row) == [" red<|im_end|>"]
-    assert answers(ours, ours.text("what is red")) == ["what is red<|im_end|>"]
+    assert answers(ours, row_of(ours, text="what is red")) == ["what is red<|im_end|>"]
     with pytest.raises(BadRowError, match="no chat template"):
-        ours.conversation(CONVERSATION)
+        row_of(ours, messages=CONVERSATION)
 
 
 def test_a_template_runs_in_the_sandbox(tmp_path):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rows import reading
 
 from onnxtrain import OnnxTrainError
 from onnxtrain.data.batches import Batches, hold_out
 from onnxtrain.data.dataset import Dataset
-from onnxtrain.data.examples import tokenize
 from onnxtrain.data.tokenizer import Tokenizer
 
 ROWS = [
@@ -29,8 +29,7 @@ def read(built, tmp_path_factory):
 
     def dataset(content, max_length=128, skip=False):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        options = {"max_length": max_length, "vocabulary": 320, "skip_bad_rows": skip}
-        return Dataset(path, lambda fields: tokenize(fields, tokenizer, None), **options)
+        return Dataset([path], tokenizer, reading(max_length=max_length, skip_bad_rows=skip), 320)
 
     return dataset
 
@@ -61,7 +60,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(read, content):
         (b"[" * 100_000, "nesting"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b'{"text": "\\ud83d"}', "surrogate"),
-        (b'{"question": "red"}', "has question, but it needs"),
+        (b'{"riddle": "red"}', "has riddle, but it needs"),
         (b'{"prompt": "red"}', '"completion" is missing'),
         (b'{"prompt": "red", "completion": 4}', '"completion" is not a string'),
         (b'{"text": " "}', '"text" is empty'),

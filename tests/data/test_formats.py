@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import shutil
 import tracemalloc
 
 import pyarrow
@@ -11,15 +12,17 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rows import answers, reading
 from tiny_models import CHATML, make_tokenizer
 
 from onnxtrain import OnnxTrainError
 from onnxtrain.data import json_stream
 from onnxtrain.data.dataset import Dataset
-from onnxtrain.data.examples import tokenize
 from onnxtrain.data.records import LONGEST_ROW
+from onnxtrain.data.templates import Template
 from onnxtrain.data.tokenizer import Tokenizer
-from tests.data.test_chat import answers
+from onnxtrain.models import genai_tokens
+from onnxtrain.tasks import causal_lm
 
 TEXTS = [("be red", 'café, "red"', "blue;\ngreen"), ("be blue", "what is {red}", "[red]")]
 ROLES, SPEAKERS = ("system", "user", "assistant"), ("system", "human", "gpt")
@@ -88,10 +91,8 @@ def read(tmp_path_factory):
 
     def dataset(content, name="rows.jsonl", template="plain"):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        tokenizer, options = tokenizers[template], {"vocabulary": 320, "skip_bad_rows": False}
-        rows = Dataset(
-            folder / name, lambda f: tokenize(f, tokenizer, None), max_length=999, **options
-        )
+        tokenizer = tokenizers[template]
+        rows = Dataset([folder / name], tokenizer, reading(), 320)
         rows.text = lambda index: tokenizer.decode(rows[index].ids.tolist())
         rows.answers = lambda index: answers(tokenizer, rows[index])
         return rows
@@ -213,3 +214,57 @@ def test_a_folder_has_its_own_validation_rows(finetune, cli, chat_file, tmp_path
     assert json.loads(cli("evaluate", tmp_path / "run", "--json").out)["rows"] == 3
     (folder / "Train.csv").write_text("text\nred")
     assert "not clear which" in finetune("--data", folder, output="other", fails=True).err
+
+
+def test_fields_that_reach_no_token_are_counted(read):
+    chat = FORMS["openai"](TEXTS[0])
+    chat["messages"][1]["mood"] = "curious"
+    rows = read(as_lines([chat | {"id": 1, "rating": 5}, chat | {"tools": [{"name": "f"}]}]))
+    said = " ".join(rows.notices)
+    assert '2 rows with "mood"' in said and '1 row with "rating"' in said
+    assert '1 row with "tools"' in said and '"id"' not in said
+
+
+def test_a_rejected_answer_is_not_taught(read):
+    rows = read(
+        as_lines({"question": "red", "answer": a, "kto_tag": a < "g"} for a in ("blue", "no"))
+    )
+    assert len(rows) == 1 and rows.answers(0) == ["blue<|im_end|>"]
+    assert "1 row skipped" in rows.notices[0]
+
+
+def test_a_long_chat_takes_work_in_step_with_its_turns(read, monkeypatch):
+    rendered, render = [], Template.render
+
+    def counted(template, messages, *others, **options):
+        rendered.append(len(messages))
+        return render(template, messages, *others, **options)
+
+    def work(count):
+        rendered.clear()
+        read(as_lines([{"messages": turns(["a<", "b<"] * count, names=ROLES[1:] * count)}]))
+        return sum(rendered)
+
+    monkeypatch.setattr(Template, "render", counted)
+    assert work(200) <= 2.1 * work(100)
+
+
+def test_the_export_stops_where_it_was_taught_to(built, finetune, cli, tmp_path):
+    base = shutil.copytree(built(), tmp_path / "base")
+    (base / "chat_template.jinja").write_text(CHATML.replace("<|im_end|>", "<|pad|>"))
+    finetune("--steps", 1, model=base)
+    cli("export", tmp_path / "run", "--format", "merged")
+    for folder in (tmp_path / "run/model", tmp_path / "run/merged"):
+        genai = json.loads((folder / "genai_config.json").read_text())["model"]
+        generation = json.loads((folder / "generation_config.json").read_text())
+        assert genai["eos_token_id"] == generation["eos_token_id"] == [2, 0]
+
+
+def test_tokens_that_genai_would_not_feed_are_reported(built, finetune, tmp_path, monkeypatch):
+    monkeypatch.setattr(causal_lm, "genai_tokens", genai_tokens)
+    assert "genai" not in finetune("--dry-run").err
+    base = shutil.copytree(built(), tmp_path / "base")
+    saved = json.loads((base / "tokenizer.json").read_text())
+    saved["pre_tokenizer"]["add_prefix_space"] = True  # genai takes no notice of it.
+    (base / "tokenizer.json").write_text(json.dumps(saved))
+    assert "genai splits 20 of the first 20 rows" in finetune("--dry-run", model=base).err

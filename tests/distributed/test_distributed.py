@@ -23,6 +23,9 @@ from language import read_log
 from onnxtrain import machine
 from onnxtrain.distributed.ranks import divide
 from tests.tasks.test_classify import TEXTS, export
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from onnxtrain.distributed import launch
 
 MODES = ["data", "zero3", "pipeline"]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # The exporter's warnings.
@@ -192,6 +195,23 @@ def test_a_signal_to_one_rank_saves_and_stops_all(jobs, tmp_path):
     step = read_log(run)[-1]["step"]
     assert all(f"Stopped after step {step}, which is saved" in each for each in said)
     assert (run / f"checkpoints/step-{step:08d}").exists()
+
+
+def test_ranks_meet_again_in_a_store_that_an_earlier_start_has_used():
+    store = torch.distributed.HashStore()
+    for start in range(3):
+        with ThreadPoolExecutor(2) as pool:
+            first = pool.submit(launch._fresh_part_of, store, start % 2, 2)
+            time.sleep(0.2)
+            assert not first.done()
+            second = pool.submit(launch._fresh_part_of, store, 1 - start % 2, 2)
+            assert [each.result().add("count", 1) for each in (first, second)] == [1, 2]
+
+
+def test_ranks_save_after_each_long_step(jobs, tmp_path):
+    job = [*jobs["int4 LoRA"], "--output", tmp_path, "--steps", 3, "--save-every", 9999]
+    ranks.run(2, *job, "--parallel", "data", patches=ranks.SMALL | {"training.loop._LONG_STEP": 0})
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 3
 
 
 def test_ranks_with_different_jobs_are_refused(jobs, tmp_path):

@@ -1,7 +1,6 @@
 """Helpers for tests of language models."""
 
 import dataclasses
-import datetime
 import json
 from types import SimpleNamespace
 
@@ -10,9 +9,9 @@ import numpy as np
 import onnx
 import onnxruntime_genai
 import pytest
+from rows import reading
 from tiny_models import VOCABULARY
 
-from onnxtrain.data.corpus import Reading
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.models import decoder_graph
 from onnxtrain.models.folder import ModelFolder
@@ -37,11 +36,13 @@ def make_rows(lengths=(14, 5, 9, 11), seed=0):
 
 
 def open_task(kind, folder, trainable=(), lora=None, data="", observer=None, **recipe):
-    columns = {"text_column": None, "label_column": None, "skip_bad_rows": False}
-    today = datetime.date.today()
-    reading = Reading(data=data, valid=None, seed=0, max_length=40, today=today, **columns)
     recipe = Recipe(trainable=trainable, lora=lora, **recipe)
-    return kind(kind.opens(ModelFolder.at(folder)), reading, recipe, observer or Observer())
+    return kind(
+        kind.opens(ModelFolder.at(folder)),
+        reading(data=data, max_length=40),
+        recipe,
+        observer or Observer(),
+    )
 
 
 class Trained:

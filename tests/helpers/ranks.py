@@ -12,7 +12,7 @@ SMALL = {
     "runtime.plan._MICRO_BATCH_TOKENS": [48],
     "training.checkpoints.FILE_BYTES": 100_000,
 }
-"""So that a tiny model has several stages, slices and checkpoint files."""
+"""So that a tiny model has several stages, micro-batches and checkpoint files."""
 
 
 def free_port():

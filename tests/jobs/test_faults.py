@@ -166,6 +166,7 @@ def test_damaged_checkpoints_are_passed_over_and_kept(finetune, tmp_path):
         file.seek(-64, os.SEEK_END)
         file.write(bytes(64))
     (run / "checkpoints/step-00000002/state.json").write_text('{"format_version": 1}')
+    shutil.rmtree(run / "model")
     said = finetune(*OPTIONS).err
     assert "is not as it was written" in said and "so the run starts again" in said
     assert len(list((run / "checkpoints-damaged-1").iterdir())) == 2

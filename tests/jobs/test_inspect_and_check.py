@@ -120,3 +120,26 @@ def test_check_makes_up_inputs(form, built, cli, tmp_path):
     result = json.loads(cli("check", path, "--json").out)
     assert {each["verdict"] for each in result["gradients"]} == {"right"}
     assert result["forward_error"] < 0.1
+
+
+def test_check_passes_a_right_gradient_at_a_kink(cli, tmp_path):
+    nodes = [node("MatMul", "x,w", "h"), node("Add", "h,bias", "z"), node("Relu", "z")]
+    x, w = normal(1, 4), normal(4, 6)
+    bias = np.where(np.arange(6) < 3, 1e-6 - (x @ w)[0], 9).astype(np.float32)
+    onnx.save(graphs.model(nodes, {"x": x}, weights={"w": w, "bias": bias}), tmp_path / "net.onnx")
+    np.savez(tmp_path / "inputs.npz", x=x)
+    assert "0 wrong" in cli("check", tmp_path / "net.onnx", "--inputs", tmp_path / "inputs.npz").out
+
+
+def test_inspect_names_an_operator_that_hides_its_weights(cli, tmp_path):
+    x, weights = np.ones((2, 3), np.uint8), {"w": np.ones((3, 3), np.uint8), "s": np.float32(1)}
+    nodes = [node("QLinearMatMul", "x,s,z,w,s,z,s,z")]
+    onnx.save(graphs.model(nodes, {"x": x}, "y", weights | {"z": np.uint8(0)}), tmp_path / "a.onnx")
+    shown = cli("inspect", tmp_path / "a.onnx").out
+    assert "QLinearMatMul has no gradient rule" in shown and "No weight of this model" in shown
+
+
+def test_a_map_is_refused_by_its_operator():
+    nodes = [node("Softmax", "x", "p"), node("ai.onnx.ml.ZipMap", "p", classlabels_int64s=[0, 1])]
+    with pytest.raises(onnxtrain.OnnxTrainError, match=r"has a ZipMap.*zipmap"):
+        onnxtrain.Module(graphs.model(nodes, {"x": normal(1, 2)}))

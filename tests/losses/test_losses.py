@@ -130,3 +130,52 @@ def test_fit_follows_pytorch():
     assert losses == pytest.approx(expected, rel=1e-5)
     with pytest.raises(onnxtrain.OnnxTrainError, match="runs out after one epoch"):
         onnxtrain.fit(module, iter(batches), onnxtrain.SGD(module), epochs=2)
+
+
+ENDINGS = {
+    "a reshape": [node("Unsqueeze", "p,one", "q"), node("Flatten", "q")],
+    "two transposes": [node("Transpose", "p", "q"), node("Transpose", "q")],
+    "rounding": [node("QuantizeLinear", "p,step", "q"), node("DequantizeLinear", "q,step")],
+    "a clip": [node("Clip", "p,step")],
+    "an ensemble": [node("Neg", "h", "n"), node("Softmax", "n", "q"), node("Mean", "p,q")],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_softmax_is_found_behind(ending):
+    x, labels = normal(3, 4) / 2, ints(0, 3, 1)
+    weights = {"w": np.ones_like(x), "one": ints(1), "step": np.float32(1 / 255)}
+    nodes = [node("Mul", "x,w", "h"), node("Softmax", "h", "p"), *ENDINGS[ending]]
+    model = graphs.model(nodes, {"x": x}, weights=weights)
+    module = onnxtrain.Module(model, loss=onnxtrain.CrossEntropy())
+    outputs, _ = module.forward({"x": x, "labels": labels})
+    expected = -np.log(graphs.run(model, {"x": x})["y"][range(3), labels]).mean()
+    assert outputs["loss"] == pytest.approx(expected, rel=2e-2 if ending == "rounding" else 1e-5)
+
+
+@pytest.mark.parametrize("shapes", ["dynamic", "unknown"])
+@pytest.mark.parametrize(
+    ("loss", "truth"),
+    [
+        (onnxtrain.CrossEntropy(axis=1), {"labels": np.zeros((4, 2), int)}),
+        (onnxtrain.MSE(), {"target": normal(4, 3, 2)}),
+    ],
+)
+def test_a_transposed_truth_is_refused(loss, truth, shapes):
+    nodes, x = [node("Mul", "x,w")], normal(2, 3, 4)
+    model = graphs.model(nodes, {"x": x}, weights={"w": normal(1)}, shapes=shapes)
+    with pytest.raises(onnxtrain.OnnxTrainError, match="must have shape"):
+        onnxtrain.Module(model, trainable="w", loss=loss).forward({"x": x, **truth})
+
+
+@pytest.mark.parametrize("spoiled", ["x", "target"])
+def test_a_refused_batch_leaves_no_running_statistics(spoiled):
+    weights = dict(zip("abmv", (positive(3) for _ in range(4)), strict=True))
+    batch = {"x": normal(4, 3), "target": normal(4, 3)}
+    model = graphs.model([node("BatchNormalization", "x,a,b,m,v")], {"x": batch["x"]}, "y", weights)
+    optimizer = onnxtrain.SGD(module := onnxtrain.Module(model, loss=onnxtrain.MSE()))
+    onnxtrain.fit(module, [batch], optimizer)
+    before = module.buffers["m"].copy()
+    with pytest.raises(onnxtrain.GradientError):
+        onnxtrain.fit(module, [batch | {spoiled: np.full((4, 3), np.inf)}], optimizer)
+    assert (before != weights["m"]).all() and (module.buffers["m"] == before).all()

@@ -65,17 +65,19 @@ class FlatHead(torch.nn.Linear):
         return super().forward(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:2], -1)
 
 
-def merge_branches(first, later):
-    """One graph that runs either under an `If`, with equal weights stored once outside it."""
+def merge_branches(first, later, apart):
+    """One graph that runs either under an `If`. Equal weights lie once outside it, or `apart`."""
     shared = {}
-    for model in (first, later):
+    for model in () if apart else (first, later):
         names = {}
         for tensor in model.graph.initializer:
             names[tensor.name] = shared.setdefault(tensor.raw_data, copy.copy(tensor)).name
         for node in model.graph.node:
             node.input[:] = [names.get(name, name) for name in node.input]
     then, otherwise = (
-        onnx.helper.make_graph(model.graph.node, name, [], model.graph.output)
+        onnx.helper.make_graph(
+            model.graph.node, name, [], model.graph.output, model.graph.initializer if apart else ()
+        )
         for model, name in ((later, "with_past"), (first, "no_past"))
     )
     outputs = ",".join(output.name for output in first.graph.output)
@@ -89,10 +91,13 @@ def merge_branches(first, later):
 def write_form(model, form, path):
     if form in ("dynamo", "torchscript"):
         export_decoder(model, path, form)
-    elif form == "merged":
+    elif form.startswith("merged"):
         first = onnx.load(export_decoder(model, path, "torchscript", past=False))
         onnx.save(
-            merge_branches(first, onnx.load(export_decoder(model, path, "torchscript"))), path
+            merge_branches(
+                first, onnx.load(export_decoder(model, path, "torchscript")), form != "merged"
+            ),
+            path,
         )
     elif form == "no positions":
         export_decoder(model, path, "torchscript", positions=False)
@@ -186,8 +191,18 @@ def test_a_run_deploys_and_generates(family, form, exported, finetune, cli, tmp_
         assert graphs.relative_error(genai_logits(run / "model", ids[0]), expected) < TOLERANCE
 
 
-def test_a_merged_decoder_ships_with_adapters_in_both_branches(exported, tmp_path):
-    folder = exported("llama", "merged")
+def test_branches_with_different_weights_are_refused(exported, finetune, tmp_path):
+    folder = shutil.copytree(exported("llama", "merged apart"), tmp_path / "base")
+    model = onnx.load(folder / "model.onnx")
+    later = next(each.g for each in model.graph.node[0].attribute if each.name == "then_branch")
+    later.initializer[-1].raw_data = bytes(len(later.initializer[-1].raw_data))
+    onnx.save(model, folder / "model.onnx")
+    assert "Training would not reach them" in finetune(model=folder, fails=True).err
+
+
+@pytest.mark.parametrize("form", ["merged", "merged apart"])
+def test_a_merged_decoder_ships_with_adapters_in_both_branches(form, exported, tmp_path):
+    folder = exported("llama", form)
     model, decoder = randomise(open_model(folder, (), LORA)), Decoder(ModelFolder.at(folder))
     decoder.write(model.tuning.deployed(model.parameters), tmp_path, model.task.vocabulary)
     assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node] == ["If"]

@@ -168,3 +168,20 @@ def test_notices_and_refusals(bert, classify, cli, tmp_path):
             "trained a classifier"
             in cli(command[0], tmp_path / "run", *command[1:], fails=True).err
         )
+
+
+def test_the_export_describes_its_own_head_and_rows_are_cut_on_the_models_side(
+    bert, classify, tmp_path
+):
+    base = shutil.copytree(bert[0], tmp_path / "base")
+    changes = {"config": {"problem_type": "multi_label_classification", "num_labels": 9}}
+    for name, change in (changes | {"tokenizer_config": {"truncation_side": "left"}}).items():
+        path = base / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    (data := tmp_path / "two.csv").write_text("text,label\nwhat is red,a\nwhat is blue,b\n")
+    options = "--max-length", 2, "--data", data, "--valid", "none"
+    first = json.loads(classify(base, *options, "--dry-run", "--json").out)["first_row"]
+    assert first["ids"] == make_tokenizer()("what is red")["input_ids"][-2:]
+    classify(base, *options, "--steps", 1)
+    config = transformers.BertConfig.from_pretrained(tmp_path / "run/model")
+    assert (config.problem_type, config.num_labels) == ("single_label_classification", 2)

@@ -94,9 +94,10 @@ def test_the_runtime_reads_the_modules_own_memory(monkeypatch):
         seen.extend(values[name].ctypes.data for name in stage.parameter_names)
         return forward(stage, values, **options)
 
+    wrapped = ORTModule(layer := nn.Linear(4, 4))
+    wrapped(torch.randn(2, 4))
     monkeypatch.setattr(Stage, "forward", watched)
-    layer = nn.Linear(4, 4)
-    ORTModule(layer)(torch.randn(2, 4))
+    wrapped(torch.randn(2, 4))
     assert sorted(seen) == sorted(each.data_ptr() for each in layer.parameters())
 
 
@@ -174,9 +175,10 @@ def test_an_unused_output_costs_no_backward_work(monkeypatch):
         seeded_with.extend(gradients)
         return backward(stage, parameters, saved, gradients, **options)
 
-    monkeypatch.setattr(Stage, "backward", watched)
     wrapped = ORTModule(Net(lambda net, x: (net.a(x), net.b(x))))
-    wrapped(torch.randn(3, 4))[0].sum().backward()
+    first, _ = wrapped(torch.randn(3, 4))
+    monkeypatch.setattr(Stage, "backward", watched)
+    first.sum().backward()
     assert len(seeded_with) == 1 and wrapped.b.weight.grad is None
 
 
@@ -394,4 +396,4 @@ def test_a_head_that_only_a_loss_reads_runs_in_chunks(kind, monkeypatch):
 
     ids = torch.randint(97, (3, 12))
     compare(both(Net(call, c=decoder)), ids, ids.masked_fill(torch.arange(12) < 4, -100))
-    assert sum(rows) == 3 * 8 and max(rows) <= 8
+    assert sum(rows) == 2 * 3 * 8 and max(rows) <= 8  # The check against PyTorch is a call too.

@@ -123,3 +123,10 @@ def test_one_run_trains_evaluates_generates_and_saves(tmp_path):
     ours.save_model(tmp_path / "saved")
     saved = tf.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved")
     torch.testing.assert_close(saved.state_dict(), model.state_dict())
+
+
+def test_accelerates_variable_sets_the_precision(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    trainer = trainer_for("gpt2 causal", tmp_path, ours=True, max_steps=1)
+    with pytest.warns(UserWarning, match="bf16"):
+        trainer.train()

@@ -13,6 +13,7 @@ from torch_exports import EXPORTERS, export
 import onnxtrain
 from onnxtrain.graph import storage
 from onnxtrain.weights.selection import choose, constants_of, expose_weights, weights_of
+import warnings
 
 
 def graph_of(source):
@@ -189,3 +190,19 @@ def test_the_last_layer_and_what_follows_it(layers):
     graph = graph_of(stack(layers))
     chosen = choose(graph, weights_of(graph), ["last:1"])
     assert [weight.value.name for weight in chosen] == ["onnx::MatMul_1", "onnx::MatMul_2"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "table"),
+    [("Mul", np.hanning(8)), ("MatMul", np.fft.fft(np.eye(8)).real * 0.3 + np.eye(8))],
+    ids=["a window", "a transform"],
+)
+def test_what_may_be_a_fixed_table_is_not_trained_unsaid(operator, table):
+    nodes = [node("MatMul", "x,w", "h"), node("Tanh", "h", "t"), node(operator, "t,table")]
+    weights = {"w": normal(8, 8), "table": table.astype(np.float32)}
+    model = graphs.model(nodes, {"x": normal(2, 8)}, weights=weights)
+    with pytest.warns(UserWarning, match=r"may be fixed tables: table\."):
+        onnxtrain.Module(model)
+    with warnings.catch_warnings(action="error"):
+        assert list(onnxtrain.Module(model, trainable=["all", "!table"]).parameters) == ["w"]
+        assert "table" in onnxtrain.Module(model, trainable=["all", "table"]).parameters

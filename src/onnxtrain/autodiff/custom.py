@@ -1,13 +1,18 @@
 """Users' own gradient rules."""
 
-from collections.abc import Callable
+import functools
+import reprlib
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import onnxruntime
 
+from onnxtrain.arguments import explained
 from onnxtrain.autodiff.registry import RULES, GradientFunction, Gradients, Rule
-from onnxtrain.errors import OnnxTrainError
+from onnxtrain.errors import GradientError, OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph import inference, libraries
 from onnxtrain.graph.editing import detach
@@ -26,6 +31,7 @@ def load_library(library: StrPath) -> None:
         inference.forget()
 
 
+@explained
 def register_gradient(
     operator: str, *, library: StrPath | None = None
 ) -> Callable[[GradientFunction], GradientFunction]:
@@ -35,23 +41,46 @@ def register_gradient(
     or one from `library`, a shared library of custom operators. The rule replaces any that the
     operator has, for models that are loaded afterwards.
     """
+    stand_in = _stand_in(operator)
     if library is not None:
         load_library(library)
 
     def register(function: GradientFunction) -> GradientFunction:
+        if not callable(function):
+            raise OnnxTrainError(f"The rule for {operator} is {function!r}. Give a function.")
+        checked = functools.partial(_apply, function, operator)
+
         def for_inlined(node: Node, dy: Tensor) -> Gradients:
             _, *inputs = node.source.inputs
             call = ir.Node(INTERNAL, "Call", inputs, node.source.attributes.values())
-            gradients = function(_Call(node, call, node.input(0)), dy)
+            gradients = checked(_Call(node, call, node.input(0)), dy)
             detach([call])
-            return [None, *([gradients] if isinstance(gradients, Tensor) else gradients)]
+            return [None, *gradients]
 
-        RULES[operator] = Rule(gradient=function, broadcasts=True)
-        RULES[_stand_in(operator)] = Rule(for_inlined, _first_input, True, broadcasts=True)
+        RULES[operator] = Rule(gradient=checked, broadcasts=True)
+        RULES[stand_in] = Rule(for_inlined, _first_input, True, broadcasts=True)
         libraries.RULED.add(operator)
         return function
 
     return register
+
+
+def _apply(rule: Callable[..., Any], operator: str, node: Node, dy: Tensor) -> list[Tensor | None]:
+    try:
+        result = rule(node, dy)
+    except (TypeError, ValueError, AttributeError, LookupError, NameError) as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:2]
+        place = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in frames)
+        raise GradientError(
+            f"The rule for {operator} failed{place}: {type(error).__name__}: {error}"
+        ) from error
+    gradients = list(result) if isinstance(result, list | tuple | Iterator) else [result]
+    if result is None or not all(each is None or isinstance(each, Tensor) for each in gradients):
+        raise GradientError(
+            f"The rule for {operator} returned {reprlib.repr(result)}. Return a gradient for "
+            "each input, made from `dy` and `node.inputs`, or None in place of one that has none."
+        )
+    return gradients
 
 
 def with_rules_of_functions(model: ir.Model) -> ir.Model:

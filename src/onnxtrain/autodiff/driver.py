@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxtrain.autodiff.broadcasting import sum_to
-from onnxtrain.autodiff.registry import PIECEWISE_CONSTANT, Rule, UnsupportedError, rule_for
+from onnxtrain.autodiff.registry import Rule, UnsupportedError, is_flat, rule_for
 from onnxtrain.autodiff.sequences import total
 from onnxtrain.errors import GradientError, listing
 from onnxtrain.graph.control import steps_of
@@ -68,7 +68,7 @@ def varying(nodes: Iterable[ir.Node], wrt: Iterable[ir.Value]) -> set[ir.Value]:
     for node in nodes:
         sources = found.intersection(reads(node))
         operator = operator_of(node)
-        if not sources or operator in PIECEWISE_CONSTANT or operator in _COUNTS:
+        if not sources or is_flat(node) or operator in _COUNTS:
             continue
         if operator in ("If", "Loop", "Scan"):
             inside = varying_inside(node, sources)

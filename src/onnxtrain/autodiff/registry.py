@@ -1,7 +1,7 @@
 """What is known about each operator's derivative."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnxtrain.graph import functions
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.libraries import RULED
 from onnxtrain.graph.traits import declare
-from onnxtrain.graph.walk import DETACH, operator_of
+from onnxtrain.graph.walk import DETACH, MICROSOFT, operator_of
 
 Gradients = Tensor | Sequence[Tensor | None]
 """A gradient for each input, in order. A lone tensor is the first input's."""
@@ -53,6 +54,16 @@ _NOT_EXPANDED = {
 def rule_for(node: ir.Node) -> Rule | None:
     operator = operator_of(node)
     return RULES.get(operator) or _expansions().get(operator)
+
+
+def is_flat(node: ir.Node) -> bool:
+    """Whether its derivative is zero. A user's rule may say otherwise."""
+    return (operator := operator_of(node)) in PIECEWISE_CONSTANT and operator not in RULED
+
+
+def has_replaced_rule(nodes: Iterable[ir.Node]) -> bool:
+    """Whether a user's rule stands for one of ours, which fusing its node would pass over."""
+    return any(node.domain in ("", MICROSOFT) and operator_of(node) in RULED for node in nodes)
 
 
 def expanded_operators() -> list[str]:

@@ -11,6 +11,7 @@ from onnxtrain.cli import reports
 from onnxtrain.cli.options import (
     Alpha,
     AsJson,
+    Encoding,
     LabelColumn,
     LoraTargets,
     Model,
@@ -45,6 +46,7 @@ def finetune(
     ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
     skip_bad_rows: SkipBadRows = False,
     max_length: Annotated[
         int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")

@@ -18,6 +18,7 @@ from onnxtrain.cli.finetune import finetune
 from onnxtrain.cli.options import (
     AsJson,
     Base,
+    Encoding,
     LabelColumn,
     Model,
     Run,
@@ -73,11 +74,12 @@ def evaluate(
     subfolder: Subfolder = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
     skip_bad_rows: SkipBadRows = False,
     as_json: AsJson = False,
 ) -> None:
     """Report the loss for each supervised token, or a classifier's accuracy."""
-    columns = {"text_column": text_column, "label_column": label_column}
+    columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
     show(
         jobs.evaluate(
             target, data, base=base, subfolder=subfolder, skip_bad_rows=skip_bad_rows, **columns

@@ -21,6 +21,9 @@ Scored = Annotated[
 ]
 TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of text files, such as cp1250. Default: detected.")
+]
 SkipBadRows = Annotated[
     bool, Option("--skip-bad-rows", help="Count bad rows and go on, instead of stopping.")
 ]

@@ -134,6 +134,8 @@ def show_inspection(found: Mapping[str, Any]) -> None:
     out.print(f"\nBlockers: {len(found['blockers']) or 'none'}", style="bold")
     for each in found["blockers"]:
         out.print(plain(f"  {each['operator']} {each['reason']}: {listing(each['nodes'], 3)}"))
+    if not any(weight["trainable"] for weight in weights):
+        out.print("\nNo weight of this model can be trained.", style="bold")
 
 
 def show_check(result: Mapping[str, Any]) -> None:

@@ -1,124 +1,137 @@
-"""Chat templates, and where the assistant's words stand in what they render."""
+"""A conversation as the text that a model trains on. Whatever does not reach it is noted."""
 
-import datetime
-import json
-import os
+import contextlib
+import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from onnxtrain.data.answers import Answers, Frame, Rendered, Span
+from onnxtrain.data.habits import Habits
+from onnxtrain.data.marks import REASONING_KEYS
+from onnxtrain.data.records import BadRowError, is_bookkeeping
+from onnxtrain.data.templates import Message, Template
 
-from onnxtrain.data.records import BadRowError
-
-Message = dict[str, Any]
-Span = tuple[int, int]
-
-_MARKER = "\ue000answer\ue000"
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_FOLLOWED = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
+"""By their marks, or of no meaning to the model."""
+_PLAIN = re.compile(r"[^\s<][^<]*(?<!\s)")
+_MOST_LAYOUTS = 256
 
 
-class ChatTemplate:
-    """Renders as Transformers does, in Jinja's sandbox."""
+@dataclass
+class Conversation:
+    messages: list[Message]
+    learns: list[bool]
+    """For each message, whether it is supervised."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For the template: `tools`, `documents`, and a row's `chat_template_kwargs`."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How one sequence of roles was rendered, which spares later rows the search."""
+
+    between: list[str]
+    margins: dict[int, Span]
+    """For each supervised turn, how far its span reaches before and after its text."""
+
+    def applied(self, texts: list[str], rendered: str) -> Rendered | None:
+        pieces, spans, length = [], [], 0
+        for turn, (gap, text) in enumerate(zip(self.between, texts, strict=False)):
+            pieces += gap, text
+            length += len(gap) + len(text)
+            if margin := self.margins.get(turn):
+                spans.append((length - len(text) - margin[0], length + margin[1]))
+        if "".join(pieces) + self.between[-1] != rendered:
+            return None
+        return Rendered(rendered, spans, [], [spans[-1][1]] * (len(texts) - 1 in self.margins))
+
+
+class Chat:
+    """`special` are the tokenizer's added tokens. `start` and `ends` begin and end a text."""
 
     def __init__(
-        self,
-        source: str,
-        variables: Mapping[str, str],
-        special_tokens: Sequence[str],
-        today: datetime.date,
+        self, template: Template, special: Collection[str], start: str, ends: Collection[str]
     ) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(variables, raise_exception=_refuse, strftime_now=today.strftime)
-        # The generation tags only mark answers, which are found here without them.
-        source = _GENERATION_TAG.sub(
-            lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], source
-        )
-        self._template = environment.from_string(source)
-        self.end_marker = self._find_end_marker(special_tokens)
-        """What the template puts after an answer, up to its first special token."""
+        self._source, self._start, self._habits = template.source, start, Habits(template)
+        self._render = self._habits.render
+        self._layouts: dict[tuple[object, ...], _Layout] = {}
+        self.frame = Frame(functools.partial(self._render, {}), special, ends)
 
-    def render(
-        self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False
-    ) -> str:
-        try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=prompt
+    def prompt(self, conversation: Conversation) -> str:
+        messages = list(map(self._habits.with_reasoning, conversation.messages))
+        return self._render(conversation.arguments, messages, prompt=True)
+
+    def rendered(self, conversation: Conversation) -> Rendered:
+        messages, arguments = conversation.messages, conversation.arguments
+        if arguments or not all(map(_is_plain, messages)) or self._repeats_a_token(messages):
+            return self._searched(conversation)[0]
+        texts = [each["content"] for each in messages]
+        key = *(each["role"] for each in messages), *conversation.learns
+        layout = self._layouts.get(key)
+        if layout and (result := layout.applied(texts, self._render({}, messages))):
+            return result
+        result, places = self._searched(conversation)
+        if len(self._layouts) < _MOST_LAYOUTS and list(places) == list(range(2 * len(texts))):
+            edges = [0, *places.values(), len(result.text)]
+            turns = [turn for turn, learns in enumerate(conversation.learns) if learns]
+            self._layouts[key] = _Layout(
+                [result.text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)],
+                {
+                    turn: (places[2 * turn] - start, end - places[2 * turn + 1])
+                    for turn, (start, end) in zip(turns, result.spans, strict=True)
+                },
             )
-        except (
-            jinja2.TemplateError,
-            TypeError,
-            ValueError,
-            LookupError,
-            ArithmeticError,
-            RecursionError,
-        ) as error:
-            raise BadRowError(
-                f"the model's chat template refuses it ({error}). Fix the row"
-            ) from None
+        return result
 
-    def render_with_answers(
-        self, messages: Sequence[Message], tools: Any
-    ) -> tuple[str, list[Span]]:
-        """The text, and the span of each assistant turn with its end marker.
+    def _searched(self, given: Conversation) -> tuple[Rendered, dict[int, int]]:
+        messages = list(map(self._habits.with_reasoning, given.messages))
+        if repeats := self._repeats_a_token(messages):
+            messages = list(map(self._without_tokens, messages))
+        render = functools.partial(self._render, given.arguments)
+        text = render(messages)
+        answers = Answers(render, self.frame, messages, given.learns, text)
+        result = answers.rendered()
+        result.notes += self._unread(replace(given, messages=messages), text)
+        if repeats:
+            result.notes.append("with a start or end token taken out, which the template adds")
+        return result, answers.places
 
-        Rendering longer and longer prefixes would not do: templates move the system prompt, and
-        end the last turn differently. Instead each answer is swapped out, to see what changes.
-        """
-        text, spans = self.render(messages, tools), []
-        for index, message in enumerate(messages):
-            self._require_rendered(text, messages, index, tools)
-            if message["role"] != "assistant" or message.get("weight") == 0:
-                continue
-            blank = {**message, "content": _MARKER}
-            blank.pop("tool_calls", None)
-            swapped = self.render([*messages[:index], blank, *messages[index + 1 :]], tools)
-            if _MARKER not in swapped:
-                raise BadRowError(
-                    "the model's chat template leaves out an assistant turn. Fix the row"
-                )
-            start = _common_length(text, swapped)
-            end = len(text) - _common_length(text[start:][::-1], swapped[::-1])
-            # Whatever the model must write after the generation prompt is part of its answer.
-            asked = self.render(messages[:index], tools, prompt=True) if index else ""
-            if asked and text.startswith(asked):
-                start = min(start, len(asked))
-            if (found := text.find(self.end_marker, end)) >= 0 and not text[end:found].strip():
-                end = found + len(self.end_marker)
-            spans.append((start, end))
-        return text, spans
+    def _repeats_a_token(self, messages: list[Message]) -> bool:
+        return any(self._without_tokens(each) is not each for each in messages)
 
-    def _require_rendered(
-        self, text: str, messages: Sequence[Message], index: int, tools: Any
-    ) -> None:
-        """Many templates pass over a role or a tool call that they do not know."""
-        message, changes = messages[index], {}
-        if message["content"].strip() not in text:
-            changes[f"a {message['role']} turn"] = message | {"content": _MARKER}
-        if "tool_calls" in message:
-            changes["tool calls"] = {key: v for key, v in message.items() if key != "tool_calls"}
-        for what, changed in changes.items():
-            if self.render([*messages[:index], changed, *messages[index + 1 :]], tools) == text:
-                raise BadRowError(f"the model's chat template leaves out {what}. Fix the row")
+    def _without_tokens(self, message: Message) -> Message:
+        if not isinstance(text := message["content"], str):
+            return message
+        bare = text.removeprefix(self._start) if message["role"] != "tool" else text
+        if message["role"] == "assistant" and (end := self.frame.end_token) and end in bare:
+            bare = bare.rstrip().removesuffix(end) if bare.rstrip().endswith(end) else bare
+        return message if bare == text else message | {"content": bare}
 
-    def _find_end_marker(self, special_tokens: Sequence[str]) -> str:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
-        after = self.render(turns).partition(_MARKER)[2]
-        found = [(after.find(token), token) for token in special_tokens if token in after]
-        return after[: min(found)[0] + len(min(found)[1])].lstrip() if found else after
+    def _unread(self, conversation: Conversation, text: str) -> Iterator[str]:
+        """The fields without which the text is the same."""
+        messages, arguments = conversation.messages, conversation.arguments
+        trials = {
+            key: ([_without(each, key) for each in messages], arguments)
+            for key in {key for each in messages for key in each} - _FOLLOWED
+            if not is_bookkeeping(key)
+        }
+        trials |= {key: (messages, _without(arguments, key)) for key in arguments}
+        for key, (turns, others) in trials.items():
+            with contextlib.suppress(BadRowError):
+                # An argument may be read, and only happen to be the default.
+                is_default = key in arguments and key not in ("tools", "documents")
+                if is_default and key in self._source:
+                    continue
+                if self._render(others, turns) == text:
+                    yield f'with "{key}", which the chat template leaves out'
 
 
-def _common_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+def _is_plain(message: Message) -> bool:
+    text = message["content"]
+    return len(message) == 2 and isinstance(text, str) and bool(_PLAIN.fullmatch(text))
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _without(fields: Mapping[str, Any], unwanted: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key != unwanted}

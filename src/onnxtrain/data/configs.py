@@ -1,7 +1,7 @@
 """The keys that are read from a model's JSON files, with their types."""
 
 from pathlib import Path
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -43,6 +43,10 @@ class _Transformers(TypedDict, total=False):
     n_positions: int | None
 
 
+class _Generation(TypedDict, total=False):
+    eos_token_id: _Ids
+
+
 class _Template(TypedDict):
     name: str
     template: str
@@ -51,12 +55,15 @@ class _Template(TypedDict):
 class _Tokenizer(TypedDict, total=False):
     chat_template: str | list[_Template] | None
     model_max_length: float | None
+    truncation_side: Literal["left", "right"]
 
 
 _SHAPES = {
     "genai_config.json": _Genai,
     "config.json": _Transformers,
+    "generation_config.json": _Generation,
     "tokenizer_config.json": _Tokenizer,
+    "chat_template.json": _Tokenizer,
 }
 
 

@@ -14,12 +14,13 @@ import numpy as np
 
 from onnxtrain.data.batches import hold_out
 from onnxtrain.data.formats import Split, files_of
-from onnxtrain.data.store import Progress
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
 from onnxtrain.observer import Observer
 
 Item = TypeVar("Item", covariant=True)
+Progress = Callable[[Path, int], None]
+"""Is told, now and then, a file and how many rows have been kept."""
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -33,6 +34,7 @@ class Reading:
     seed: int
     text_column: str | None
     label_column: str | None
+    encoding: str | None
     skip_bad_rows: bool
     max_length: int
     today: datetime.date

@@ -1,53 +1,69 @@
 """The rows of a file, for a language model."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
-from onnxtrain.data.examples import COLUMNS
-from onnxtrain.data.records import BadRowError
-from onnxtrain.data.store import Files, Progress, Store
-from onnxtrain.data.tokenizer import Row
+from onnxtrain.data.corpus import Progress, Reading
+from onnxtrain.data.examples import COLUMNS, draft_of
+from onnxtrain.data.records import BadRowError, SkippedRowError, tidy
+from onnxtrain.data.store import Store
+from onnxtrain.data.tokenizer import Draft, Row, Tokenizer
+from onnxtrain.graph.storage import Array
+
+_SAMPLES, _LONGEST_SAMPLE = 32, 4000
 
 
-class Dataset(Store):
+class Dataset(Store[Draft]):
     def __init__(
         self,
-        files: Files,
-        tokenize: Callable[[dict[str, Any]], Row],
-        *,
-        max_length: int,
+        files: Sequence[Path],
+        tokenizer: Tokenizer,
+        reading: Reading,
         vocabulary: int,
-        skip_bad_rows: bool,
-        columns: Collection[str] = COLUMNS,
         progress: Progress | None = None,
     ) -> None:
-        super().__init__(files, progress)
-
-        def parse(fields: dict[str, Any]) -> Row:
-            return _checked(tokenize(fields), vocabulary)
-
-        emptied = f"skipped, with no answer in the first {max_length} tokens; raise --max-length"
-        for line, row in self._parsed(columns, parse, skip_bad_rows, prose=True):
-            if not row.supervised[:max_length].any():
-                self._count(line, emptied)
-                continue
-            if len(row.ids) > max_length:
-                self._count_truncated(line, max_length)
-            self._add((row.ids * 2 + row.supervised)[:max_length])
+        super().__init__(files, reading, progress)
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self.stop_ids = set(tokenizer.stop_ids)
+        """With those that the rows teach to end an answer."""
+        self.samples: list[str] = []
+        """The first rows' texts."""
+        columns = [tidy(reading.text_column)] if reading.text_column else COLUMNS
+        self._fill(tokenizer.backend, columns, is_language=True)
 
     def __getitem__(self, index: int) -> Row:
         ids, supervised = np.divmod(self._read(index), 2)
         return Row(ids, supervised.astype(bool))
 
+    def _parse(self, fields: dict[str, Any], line: int) -> tuple[str, Draft]:
+        draft = draft_of(fields, self._tokenizer, self._reading.text_column)
+        return draft.text, draft
 
-def _checked(row: Row, vocabulary: int) -> Row:
-    if not row.supervised.any():
-        raise BadRowError("no token follows the first, so there is nothing to learn. Lengthen it")
-    if row.ids.max() >= vocabulary:
-        raise BadRowError(
-            f"it has token {row.ids.max()}, and the model knows only {vocabulary}. "
-            "Use the model's own tokenizer"
-        )
-    return row
+    def _numbers(self, parsed: Draft, encoding: tokenizers.Encoding, line: int) -> Array:
+        (row, stops), most = self._tokenizer.row(parsed, encoding), self._reading.max_length
+        first = int(row.supervised.argmax()) if len(row.ids) else 0
+        if not first:
+            raise BadRowError(
+                "no token follows the first, so there is nothing to learn. Lengthen it"
+            )
+        if row.ids.max() >= self._vocabulary:
+            raise BadRowError(
+                f"it has token {row.ids.max()}, and the model knows only {self._vocabulary}. "
+                "Use the model's own tokenizer"
+            )
+        if first >= most:
+            raise SkippedRowError(
+                f"skipped, with no answer in the first {most} tokens; raise --max-length"
+            )
+        if len(row.ids) > most:
+            self._count_truncated(line, most)
+        for note in set(parsed.rendered.notes):
+            self._count(line, note)
+        if len(self.samples) < _SAMPLES:
+            self.samples.append(parsed.text[:_LONGEST_SAMPLE])
+        self.stop_ids.update(stops)
+        return np.asarray((row.ids * 2 + row.supervised)[:most])

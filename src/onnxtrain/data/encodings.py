@@ -1,52 +1,63 @@
 """Opening a text file in whichever encoding it was saved."""
 
-import codecs
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+import chardet
+
 from onnxtrain.errors import OnnxTrainError
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "utf-8-sig"]
+_NARROW = ["cp1252", "cp1251", "cp1253", "cp932", "gb18030", "cp949"]
+"""With more to choose from, short Western files are misread."""
+_SAMPLE = 200_000
 
 
 @contextlib.contextmanager
-def open_text(path: Path, notify: Callable[[str], None]) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """Bytes that do not decode become lone surrogates, so that their row can be named."""
     try:
-        encoding = _encoding(path)
-        if encoding == "cp1252":
-            notify(f"{path} is not UTF-8, and was read as Windows-1252.")
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with path.open(encoding=encoding, errors="surrogateescape", newline="") as file:
             yield file
-    except OSError as error:
-        raise OnnxTrainError(f"{path}: {error.strerror}. Give a file of examples.") from error
     except UnicodeError as error:
-        raise OnnxTrainError(f"{path} is not text ({error}). Save it as UTF-8.") from error
+        raise OnnxTrainError(
+            f"{path} is not text in {encoding} ({error}). Save it as UTF-8, or pass --encoding."
+        ) from error
 
 
-def _encoding(path: Path) -> str:
-    if not path.is_file():  # A pipe can be read only once.
-        return "utf-8-sig"
+def encoding_of(path: Path, notify: Callable[[str], None]) -> str:
     with path.open("rb") as file:
-        start = file.read(4)
-        for mark, encoding in _MARKS:
-            if start.startswith(mark):
-                return encoding
-        if len(start) == 4 and start[:2].count(0) == 1:
-            return "utf-16-le" if start[0] else "utf-16-be"
+        if b"\0" in (start := file.read(4096)) or start[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            return _detected(start, _WIDE, "utf-8")
         file.seek(0)
-        # One character of real UTF-8 settles it: any other byte is then damage to its own row.
-        decoder, stray = codecs.getincrementaldecoder("utf-8")("ignore"), False
-        for chunk in iter(functools.partial(file.read, 1 << 20), b""):
-            if not decoder.decode(chunk).isascii():
-                return "utf-8-sig"
-            stray |= not chunk.isascii()
-    return "cp1252" if stray else "utf-8"
+        # The library reads only the start of what it is given, so it gets what is not ASCII.
+        lines, size = [], 0
+        for line in iter(functools.partial(file.readline, _SAMPLE), b""):
+            if not line.isascii():
+                lines.append(line)
+                if (size := size + len(line)) > _SAMPLE:
+                    break
+    # It also takes UTF-8 with one stray byte for Western text. That is a bad row instead.
+    sound = sum(line.decode(errors="ignore").encode() == line for line in lines)
+    if 10 * sound >= len(lines) or _is_mostly_utf8(b"".join(lines)):
+        return "utf-8"
+    found = _detected(b"".join(lines), _NARROW, _NARROW[0])
+    word = next(w for w in lines[0].decode(found, "replace").split(" ") if not w.isascii())
+    notify(
+        f"{path} is not UTF-8, and was read as {found}, which gives words such as "
+        f"{word.strip()[:40]!r}. If that is wrong, pass --encoding."
+    )
+    return found
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    sound = data.decode(errors="ignore")
+    return len(sound) - len(sound.encode("ascii", "ignore")) >= len(data) - len(sound.encode())
+
+
+def _detected(data: bytes, among: list[str], otherwise: str) -> str:
+    found = chardet.detect(data, include_encodings=among, no_match_encoding=among[0])
+    return found["encoding"] or otherwise

@@ -1,83 +1,142 @@
-"""The kinds of row that a language model learns from."""
+"""The kinds of row that a language model learns from. Each takes the fields that it reads."""
 
 import re
 from typing import Any
 
 from onnxtrain.data import conversations
-from onnxtrain.data.chat import Message
-from onnxtrain.data.conversations import text_of
-from onnxtrain.data.records import BadRowError, tidy
-from onnxtrain.data.tokenizer import Row, Tokenizer
+from onnxtrain.data.chat import Conversation
+from onnxtrain.data.conversations import unpacked
+from onnxtrain.data.marks import REASONING_KEYS
+from onnxtrain.data.records import BadRowError, SkippedRowError, is_filled, take_text, tidy
+from onnxtrain.data.tokenizer import Draft, Tokenizer
 from onnxtrain.errors import listing
 
 _TURNS = ("messages", "conversations", "conversation")
 _PAIRS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 """Each name for a question, with those for its answer."""
-_PACKED_TURNS = re.compile(r'\[\s*\{\s*"(role|content|from)"\s*:')
-COLUMNS = (*_TURNS, *_PAIRS, "completion", "response", "output", "text")
+_PAIRS_WITHOUT_TEXT = {
+    **dict.fromkeys(("question", "query"), ("answer", "response")),
+    "problem": ("solution",),
+    "input": ("output",),
+}
+_ALL_PAIRS = _PAIRS | _PAIRS_WITHOUT_TEXT
+_VERDICTS = ("label", "kto_tag")
+_PACKED_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+COLUMNS = {*_TURNS, *_ALL_PAIRS, *(name for names in _ALL_PAIRS.values() for name in names), "text"}
 
 
-def tokenize(fields: dict[str, Any], tokenizer: Tokenizer, text_column: str | None) -> Row:
+def draft_of(fields: dict[str, Any], tokenizer: Tokenizer, text_column: str | None) -> Draft:
     if text_column is not None:
-        return tokenizer.text(text_of(fields, tidy(text_column)))
+        return tokenizer.text(take_text(fields, tidy(text_column)))
     # A table gives every row every column, with nothing where it does not apply.
-    present = {key for key, value in fields.items() if value is not None and value != ""}
+    present = {key for key, value in fields.items() if is_filled(value)}
     if key := next(filter(present.__contains__, _TURNS), None):
-        return _conversation(conversations.turns_of(fields, key), fields, tokenizer)
-    pairs = [(asked, answer) for asked, answers in _PAIRS.items() for answer in answers]
-    whole = [pair for pair in pairs if pair[0] in fields and pair[1] in present]
+        _take_verdict(fields)
+        return _conversation(conversations.turns_of(fields.pop(key), key), fields, tokenizer)
+    known = _PAIRS if "text" in present else _ALL_PAIRS
+    pairs = [(asked, answer) for asked, answers in known.items() for answer in answers]
+    whole = [pair for pair in pairs if present.issuperset(pair)]
     halves = [] if "text" in present else [p for p in pairs if present.intersection(p)]
-    if chosen := [pair for pair in whole if pair[0] in present] or halves:
+    if chosen := whole or [pair for pair in halves if pair[0] in fields] or halves:
+        _take_verdict(fields)
         return _exchange(fields, *chosen[0], tokenizer)
     if "text" in fields:
-        return tokenizer.text(text_of(fields, "text"))
+        return tokenizer.text(take_text(fields, "text"))
     raise BadRowError(
         f"the row has {listing(sorted(present)) or 'nothing'}, but it needs "
-        '"messages", "conversations", "prompt" with "completion", "instruction" with "output", '
-        'or "text". Rename its keys'
+        '"messages", "conversations", "prompt" with "completion", "question" with "answer", '
+        '"instruction" with "output", or "text". Rename its keys'
     )
 
 
-def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer) -> Row:
-    given = fields.get(asked)
-    if isinstance(given, list) or _PACKED_TURNS.match(str(given)):
-        # Both are then turns, and only the answer's count.
-        before = [turn | {"weight": 0} for turn in conversations.turns_of(fields, asked)]
-        return _conversation(before + conversations.turns_of(fields, answered), fields, tokenizer)
-    question, answer = _question(fields, asked), text_of(fields, answered)
+def question_of(fields: dict[str, Any]) -> Conversation:
+    """The turns that a row wants answered: all but a last answer."""
+    if key := next(filter(fields.get, _TURNS), None):
+        turns = conversations.turns_of(fields[key], key)
+    else:
+        question = _question(fields, next(filter(fields.get, [*_ALL_PAIRS, "text"]), "prompt"))
+        turns = conversations.from_pairs(fields.get("history") or [], question, "")
+    if turns.messages and turns.messages[-1]["role"] == "assistant":
+        del turns.messages[-1], turns.learns[-1]
+    if not turns.messages:
+        raise BadRowError("it has no turn to answer. Add one")
+    return _with_context(turns, fields)
+
+
+def _take_verdict(fields: dict[str, Any]) -> None:
+    """Unpaired preference data, as for KTO, labels the answers that must not be given."""
+    for key in filter(fields.__contains__, _VERDICTS):
+        verdict = str(fields[key]).strip().lower()
+        if verdict == "false":
+            raise SkippedRowError(f'skipped, since "{key}" is false')
+        if verdict in ("0", "0.0"):
+            raise BadRowError(
+                f'"{key}" is 0, which may mark a wrong answer, as in preference data. '
+                f'Remove such rows if it does, and otherwise "{key}"'
+            )
+        if verdict in ("true", "1", "1.0"):
+            del fields[key]
+
+
+def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer) -> Draft:
+    if _holds_turns(fields.get(asked)) or _holds_turns(fields.get(answered)):
+        before, after = _side(fields, asked, "user"), _side(fields, answered, "assistant")
+        learns = [False] * len(before.learns) + after.learns
+        return _conversation(
+            Conversation(before.messages + after.messages, learns), fields, tokenizer
+        )
+    question, answer = _question(fields, asked), take_text(fields, answered)
     if not tokenizer.has_template and not fields.get("system") and not fields.get("history"):
-        return tokenizer.completion(question + "\n\n" * (asked == "instruction"), answer)
-    turns = conversations.from_pairs(fields.get("history") or [], question, answer)
+        return tokenizer.completion(question + "\n\n" * (asked != "prompt"), answer)
+    turns = conversations.from_pairs(fields.pop("history", None) or [], question, answer)
+    if key := next((key for key in REASONING_KEYS if is_filled(fields.get(key))), None):
+        turns.messages[-1][key] = take_text(fields, key)
     return _conversation(turns, fields, tokenizer)
 
 
-def _conversation(turns: list[dict[str, Any]], fields: dict[str, Any], tokenizer: Tokenizer) -> Row:
-    if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in turns):
-        raise BadRowError("it has no assistant turn, so there is nothing to learn from it. Add one")
-    turns = _with_system(turns, fields)
-    return tokenizer.conversation(turns, conversations.unpacked(fields.get("tools")) or None)
+def _holds_turns(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(each, dict) for each in value)
+    return isinstance(value, str) and bool(_PACKED_TURNS.match(value))
 
 
-def question_of(fields: dict[str, Any]) -> list[Message]:
-    """The turns that a row wants answered: all but a last answer."""
-    if key := next(filter(fields.get, _TURNS), None):
-        turns = conversations.turns_of(fields, key)
-        turns = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
-    else:
-        question = _question(fields, next(filter(fields.get, [*_PAIRS, "text"]), "prompt"))
-        turns = conversations.from_pairs(fields.get("history") or [], question, "")[:-1]
-    if not turns:
-        raise BadRowError("it has no turn to answer. Add one")
-    return _with_system(turns, fields)
+def _side(fields: dict[str, Any], key: str, role: str) -> Conversation:
+    if _holds_turns(fields.get(key)):
+        return conversations.turns_of(fields.pop(key), key)
+    return Conversation([{"role": role, "content": take_text(fields, key)}], [role == "assistant"])
 
 
 def _question(fields: dict[str, Any], asked: str) -> str:
-    parts = [text_of(fields, asked, blank=True)]
-    parts += [text_of(fields, key, blank=True) for key in ("input", "context") if fields.get(key)]
+    parts = [take_text(fields, asked, blank=True)]
+    for key in ("input", "context"):
+        if is_filled(fields.get(key)):
+            parts.append(take_text(fields, key, blank=True))
     return "\n\n".join(filter(None, parts))
 
 
-def _with_system(turns: list[Message], fields: dict[str, Any]) -> list[Message]:
-    if fields.get("system") and turns[0]["role"] != "system":
-        return [{"role": "system", "content": text_of(fields, "system", blank=True)}, *turns]
+def _conversation(turns: Conversation, fields: dict[str, Any], tokenizer: Tokenizer) -> Draft:
+    if not any(turns.learns):
+        raise BadRowError("it has no assistant turn, so there is nothing to learn from it. Add one")
+    return tokenizer.conversation(_with_context(turns, fields))
+
+
+def _with_context(turns: Conversation, fields: dict[str, Any]) -> Conversation:
+    """The row's system prompt, and what it gives the template."""
+    for key in ("system", "system_prompt"):
+        if is_filled(fields.get(key)) and turns.messages[0]["role"] != "system":
+            turns.messages.insert(
+                0, {"role": "system", "content": take_text(fields, key, blank=True)}
+            )
+            turns.learns.insert(0, False)
+        elif fields.get(key) == turns.messages[0]["content"]:
+            del fields[key]
+    arguments = unpacked(fields.pop("chat_template_kwargs", None)) or {}
+    if not isinstance(arguments, dict):
+        raise BadRowError('"chat_template_kwargs" is not an object. Fix it')
+    for key in ("tools", "documents"):
+        arguments[key] = unpacked(fields.pop(key, None)) or arguments.get(key) or None
+    if not arguments["tools"] and isinstance(older := unpacked(fields.get("functions")), list):
+        arguments["tools"] = [{"type": "function", "function": each} for each in older] or None
+        del fields["functions"]
+    turns.arguments = {key: value for key, value in arguments.items() if value is not None}
     return turns

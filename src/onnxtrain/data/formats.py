@@ -1,15 +1,16 @@
 """Telling a data file's format, and which files of a folder hold the data."""
 
+import contextlib
 import functools
-import io
-import itertools
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Literal, TextIO
 
 from onnxtrain.data import tables
-from onnxtrain.data.encodings import open_text
+from onnxtrain.data.encodings import encoding_of, open_text
 from onnxtrain.data.json_stream import json_rows
 from onnxtrain.data.parquet import parquet_rows
 from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, Record, decoded, parse_json
@@ -24,7 +25,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed. Unpack it",
 }
-_SPREAD_JSON = re.compile(r"\[\s*(?:[{\]]|$)|\{(?:.*[{\[,])?[ \t]*\n")
+_SPREAD_JSON = re.compile(r"\[\s*(?:[{\]]|$)|\{(?:.*[{\[,])?[ \t]*[\r\n]")
 """The start of an array of rows, or of an object that goes on in the next line."""
 _PEEK = 1 << 16
 
@@ -47,50 +48,80 @@ def files_of(path: Path, split: Split) -> list[Path]:
 
 
 def read_rows(
-    path: Path, columns: Collection[str], notify: Callable[[str], None], *, prose: bool = False
+    path: Path,
+    columns: Collection[str],
+    notify: Callable[[str], None],
+    *,
+    encoding: str | None = None,
+    prose: bool = False,
 ) -> Iterator[Record]:
     """The rows that are not blank. With `prose`, plain text gives a row `text` for each line."""
-    suffix, magic = path.suffix.lower(), _magic(path)
-    if suffix == ".parquet" or magic == b"PAR1":
-        yield from parquet_rows(path)
-        return
-    for mark, what in _NOT_TEXT.items():
-        if magic.startswith(mark):
-            raise OnnxTrainError(f"{path} is {what}.")
-    with open_text(path, notify) as file:
+    with _rereadable(path) as source:
+        with source.open("rb") as file:
+            magic = file.read(4)
+        if path.suffix.lower() == ".parquet" or magic == b"PAR1":
+            yield from parquet_rows(path, source)
+            return
+        for mark, what in _NOT_TEXT.items():
+            if magic.startswith(mark):
+                raise OnnxTrainError(f"{path} is {what}.")
+        encoding = encoding or encoding_of(source, notify)
+        opened = functools.partial(open_text, source, encoding)
+        yield from _text_rows(path, opened, columns, notify, prose)
+
+
+def _text_rows(
+    path: Path,
+    opened: Callable[[], contextlib.AbstractContextManager[TextIO]],
+    columns: Collection[str],
+    notify: Callable[[str], None],
+    prose: bool,
+) -> Iterator[Record]:
+    def lines() -> Iterator[str]:
+        with opened() as file:
+            yield from _lines(path, file)
+
+    suffix = path.suffix.lower()
+    with opened() as file:
         peeked = file.read(_PEEK)
-        start = peeked.lstrip("\ufeff \t\n")
+        start = peeked.lstrip("\ufeff \t\r\n")
         if suffix not in _TABLES and _SPREAD_JSON.match(start):
             yield from json_rows(path, peeked, file)
             return
-        lines = _lines(path, peeked, file)
-        head = list(itertools.islice(lines, tables.HEADER_WITHIN_LINES))
-        numbered = enumerate(itertools.chain(head, lines), 1)
-        filled = ((number, text.strip()) for number, text in numbered if text.strip())
-        if suffix in _JSON or not start or (suffix not in _TABLES and re.match(r'\{\s*"', start)):
-            yield from (Record(n, functools.partial(parse_json, text)) for n, text in filled)
-        elif prose and suffix in _PROSE and not tables.has_clear_header(head, columns):
-            notify(f"{path} is read as plain text, with a row for each line.")
-            yield from (Record(n, functools.partial(_as_text, text)) for n, text in filled)
-        else:
-            yield from tables.table_rows(path, head, lines, columns)
+    filled = (
+        (number, text) for number, text in enumerate(lines(), 1) if not text.isspace() and text
+    )
+    if suffix in _JSON or not start or (suffix not in _TABLES and re.match(r'\{\s*"', start)):
+        yield from (Record(n, functools.partial(parse_json, text.strip())) for n, text in filled)
+    elif prose and suffix in _PROSE and not tables.has_clear_header(lines, columns):
+        notify(f"{path} is read as plain text, with a row for each line.")
+        yield from (Record(n, functools.partial(_as_text, text)) for n, text in filled)
+    else:
+        yield from tables.table_rows(path, lines, columns, notify)
 
 
-def _magic(path: Path) -> bytes:
+@contextlib.contextmanager
+def _rereadable(path: Path) -> Iterator[Path]:
+    """The file, or a copy of what a pipe gives."""
     try:
-        with path.open("rb") if path.is_file() else io.BytesIO() as file:  # A pipe reads only once.
-            return bytes(file.read(4))
-    except OSError:
-        return b""  # Opening it as text will say why.
+        if path.is_file():
+            yield path
+            return
+        with path.open("rb") as pipe, tempfile.TemporaryDirectory() as folder:
+            with (copy := Path(folder, path.name)).open("wb") as file:
+                shutil.copyfileobj(pipe, file)
+            yield copy
+    except OSError as error:
+        raise OnnxTrainError(f"{path}: {error.strerror}. Give a file of examples.") from error
 
 
-def _lines(path: Path, peeked: str, file: TextIO) -> Iterator[str]:
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
     read = functools.partial(file.readline, LONGEST_ROW + 1)
-    for number, line in enumerate(itertools.chain(io.StringIO(peeked + read()), iter(read, "")), 1):
+    for number, line in enumerate(iter(read, ""), 1):
         if len(line) > LONGEST_ROW:
             raise OnnxTrainError(f"{path}, line {number}: {TOO_LONG}.")
         yield line.lstrip("\ufeff")  # Files that were joined have a byte-order mark at each seam.
 
 
 def _as_text(line: str) -> dict[str, str]:
-    return {"text": decoded(line)}
+    return {"text": decoded(line.rstrip("\r\n"))}

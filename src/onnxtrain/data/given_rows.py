@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from onnxtrain.data.parquet import class_names, restored
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.observer import Observer
@@ -42,6 +43,8 @@ def is_path(rows: object) -> bool:
 
 
 def numbered(rows: object, name: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    features = getattr(getattr(rows, "features", None), "to_dict", dict)()  # Of a dataset.
+    classes = class_names(features)
     for number, row in enumerate(
         rows if isinstance(rows, Iterable) and not is_path(rows) else [rows], 1
     ):
@@ -50,7 +53,7 @@ def numbered(rows: object, name: str) -> Iterator[tuple[int, Mapping[str, Any]]]
                 f"`{name}`, row {number}: it is a {type(row).__name__}, and not a dictionary. Pass "
                 'a list of those, one split of a dataset, or a table\'s to_dict("records").'
             )
-        yield number, row
+        yield number, restored(dict(row), classes) if features else row
 
 
 def _plain(value: Any) -> Any:

@@ -1,23 +1,29 @@
 """The rows of a file, for a classifier: a text and its label."""
 
-import math
-import unicodedata
+import contextlib
+import functools
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from onnxtrain.data.conversations import text_of
-from onnxtrain.data.records import BadRowError, tidy
-from onnxtrain.data.store import Files, Progress, Store
-from onnxtrain.data.tokenizer import encode
+from onnxtrain.data.corpus import Progress, Reading
+from onnxtrain.data.labels import GAPS, doubts_about, is_number, label_of
+from onnxtrain.data.parquet import ClassName
+from onnxtrain.data.records import BadRowError, is_bookkeeping, text_of, tidy
+from onnxtrain.data.store import Store
 from onnxtrain.errors import OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
 
 _TEXTS = ("text", "sentence", "review", "query", "question", "utterance", "message", "content")
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "target")
+_OF_A_PAIR = re.compile(
+    r"(?:text|sentence|question)_?(?:[12ab]|pair)|passage|doc(?:ument)?|premise|hypothesis|answer"
+)
 
 
 @dataclass(frozen=True)
@@ -26,76 +32,85 @@ class Example:
     label: str
 
 
-class Labelled(Store):
+class Labelled(Store[str]):
     """`tokenizer` truncates. `classes`, if given, are the only labels allowed."""
 
     def __init__(
         self,
-        files: Files,
+        files: Sequence[Path],
         tokenizer: tokenizers.Tokenizer,
-        *,
-        text_column: str | None,
-        label_column: str | None,
+        reading: Reading,
         classes: Collection[str] | None,
-        skip_bad_rows: bool,
         progress: Progress | None = None,
     ) -> None:
-        super().__init__(files, progress)
-        self._asked = text_column and tidy(text_column), label_column and tidy(label_column)
+        super().__init__(files, reading, progress)
+        self._asked = [name and tidy(name) for name in (reading.text_column, reading.label_column)]
+        self._names = {*filter(None, self._asked), *_TEXTS, *_LABELS}
         self._columns: tuple[str, str] | None = None
-        self._classes = classes
-        codes: dict[str, int] = {}
-
-        def parse(fields: dict[str, Any]) -> tuple[tokenizers.Encoding, str]:
-            text, label = self._cells(fields)
-            encoding = encode(tokenizer, text, special=True)
-            if not encoding.ids:
-                raise BadRowError("the text has no token that the model knows. Fix it")
-            return encoding, label
-
-        names = {*filter(None, self._asked), *_TEXTS, *_LABELS}
-        for line, (encoding, label) in self._parsed(names, parse, skip_bad_rows):
-            if encoding.overflowing:
-                self._count_truncated(line, len(encoding.ids))
-            self._add(np.array([codes.setdefault(label, len(codes)), *encoding.ids]))
-        self.labels = list(codes)
-        self._digest.update("\0".join(codes).encode(errors="replace"))
-        spellings: dict[str, list[str]] = {}
-        for label in codes:
-            plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-            spellings.setdefault(plain, []).append(label)
-        if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
-            self.notices.append(
-                f"{self._path}: these count as separate labels: {listing(alike, 3)}."
-            )
+        self._classes, self._codes = classes, dict[str, int]()
+        self._fill(tokenizer, self._names, is_language=False)
+        self.labels = list(self._codes)
+        self._digest.update("\0".join(self.labels).encode(errors="replace"))
+        self.notices += doubts_about(self._codes, self._path) if classes is None else []
 
     def __getitem__(self, index: int) -> Example:
         numbers = self._read(index)
         return Example(numbers[1:], self.labels[numbers[0]])
 
-    def _cells(self, fields: dict[str, Any]) -> tuple[str, str]:
-        self._columns = self._columns or self._choose(list(fields))
+    def _parse(self, fields: dict[str, Any], line: int) -> tuple[str, str]:
+        self._columns = self._columns or self._choose(fields)
         text_column, label_column = self._columns
-        text, label = fields.get(text_column), fields.get(label_column)
+        text, value = fields.pop(text_column, None), fields.pop(label_column, None)
         if not isinstance(text, str) or not text.strip():
             raise BadRowError(f'"{text_column}" holds no text. Fill it in')
-        if isinstance(label, list | dict):
-            raise BadRowError(f'"{label_column}" holds several values. Give each row one label')
-        if isinstance(label, float):  # A column of numbers with a gap in it is one of floats.
-            label = None if math.isnan(label) else int(label) if label.is_integer() else label
-        label = "" if label is None else str(label).strip()
-        if not label:
-            raise BadRowError(f'"{label_column}" is empty. Fill it in')
+        # A head may know a class only by its number, or by a name that is no longer taken.
+        spellings = [str(value), *([str(value.number)] if isinstance(value, ClassName) else [])]
+        for label in filter((self._classes or ()).__contains__, spellings):
+            return text, label
+        place = f"{self._path}, {self._unit} {line}"
+        label = label_of(value, label_column, place, lambda: self._has_numbers)
         if self._classes is not None and label not in self._classes:
             raise BadRowError(f'no training row has the label "{label}". Fix it')
         return text, label
 
-    def _choose(self, names: Sequence[str]) -> tuple[str, str]:
+    def _numbers(self, parsed: str, encoding: tokenizers.Encoding, line: int) -> Array:
+        if not encoding.ids:
+            raise BadRowError("the text has no token that the model knows. Fix it")
+        if encoding.overflowing:
+            self._count_truncated(line, len(encoding.ids))
+        return np.array([self._codes.setdefault(parsed, len(self._codes)), *encoding.ids])
+
+    @functools.cached_property
+    def _has_numbers(self) -> bool:
+        """Whether all the labels are numbers, but for gaps. It takes a pass of its own."""
+        assert self._columns
+        for path in self._paths:
+            for record in self._records(path, self._names, lambda _: None, prose=False):
+                with contextlib.suppress(BadRowError):
+                    label = str(record.fields().get(self._columns[1])).strip().lower()
+                    if label and label not in GAPS and not is_number(label):
+                        return False
+        return True
+
+    def _choose(self, fields: dict[str, Any]) -> tuple[str, str]:
+        names = list(fields)
         text = self._column(names, self._asked[0], _TEXTS, self._asked[1])
         label = self._column(names, self._asked[1], _LABELS, text)
-        if len(names) == 2 and (text or label):
+        if len(names) == 2 and bool(text) != bool(label):
             (other,) = (name for name in names if name != (text or label))
+            if text and len(other.split("_")) > 2:
+                raise OnnxTrainError(
+                    f"{self._path} seems to have no header: it begins with {listing(names)}. "
+                    "Add one, or pass --text-column and --label-column if that is one."
+                )
             text, label = text or other, label or other
+            self.notices.append(f'{self._path}: the text is "{text}", and the label "{label}".')
+        texts = [name for name in names if name == text or _is_text(name, fields[name])]
+        if not self._asked[0] and len(texts := [n for n in texts if n != label]) > 1:
+            raise OnnxTrainError(
+                f"{self._path} has the texts {listing(texts)}, as for pairs, and `classify` reads "
+                "one. Join them in one column, or pass --text-column to use one alone."
+            )
         if text is None or label is None or text == label:
             kind = "text" if text is None else "label"
             raise OnnxTrainError(
@@ -113,6 +128,12 @@ class Labelled(Store):
             )
         found = [name for name in usual if name in names and name != taken]
         return asked or (found[0] if len(found) == 1 or usual[0] in found else None)
+
+
+def _is_text(name: str, value: Any) -> bool:
+    if not isinstance(value, str) or is_bookkeeping(name) or name.startswith(_LABELS):
+        return False
+    return name in _TEXTS or bool(_OF_A_PAIR.fullmatch(name)) or len(value.split()) > 3
 
 
 def text_in(fields: dict[str, Any], column: str | None) -> str:

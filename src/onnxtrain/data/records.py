@@ -1,5 +1,7 @@
 """A row of a data file, whatever its format, and the limits on one."""
 
+import ast
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -11,9 +13,20 @@ LONGEST_ROW = 4_000_000
 TOO_LONG = f"the row has more than {LONGEST_ROW:,} characters. Split it"
 DEEPEST_NESTING = 64
 
+_TOO_DEEP = f"the row has a nesting deeper than {DEEPEST_NESTING}. Flatten it"
+_BOOKKEEPING = re.compile(
+    r"(?:.*_)?(?:id|ids|idx|uuid|uid|index|hash|url|date|time|timestamp|at|count|length|tokens)"
+    r"|source|split|dataset|origin|license|lang|language|meta|metadata|model|notes?|comments?"
+    r"|unnamed:_\d+|_index_level_\d+_"
+)
+
 
 class BadRowError(Exception):
     """What is wrong with one row, and how to mend it. The caller adds the file and line."""
+
+
+class SkippedRowError(Exception):
+    """A sound row that is not for learning. The message follows "3 rows" in a notice."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,7 @@ class Record:
         return tidy_keys(value)
 
 
+@functools.lru_cache(1024)
 def tidy(key: str) -> str:
     """A name in lower case, with one underscore for any spaces inside it."""
     return re.sub(r"[\s_-]+", "_", key.strip().lower())
@@ -42,9 +56,48 @@ def tidy_keys(record: dict[str, Any]) -> dict[str, Any]:
     return tidied
 
 
+def is_bookkeeping(key: str) -> bool:
+    """Whether nobody would expect a field of this name to be trained on."""
+    return bool(_BOOKKEEPING.fullmatch(key))
+
+
+def is_filled(value: Any) -> bool:
+    """Zero and false are values."""
+    return value not in (None, "", [], {})
+
+
+def text_of(fields: dict[str, Any], key: str, *, blank: bool = False) -> str:
+    value = fields.get(key)
+    if value is None:
+        raise BadRowError(f'"{key}" is missing. Add it')
+    if not isinstance(value, str):
+        raise BadRowError(f'"{key}" is not a string. Put it in quotes')
+    if not blank and not value.strip():
+        raise BadRowError(f'"{key}" is empty, so there is nothing to learn from it. Fill it in')
+    return value
+
+
+def take_text(fields: dict[str, Any], key: str, *, blank: bool = False) -> str:
+    """Also removes it, since the fields that a row has left are reported as not read."""
+    text = text_of(fields, key, blank=blank)
+    del fields[key]
+    return text
+
+
+def parse_cell(text: str) -> Any:
+    """JSON, or a list or a dictionary as pandas writes it. NumPy leaves out a list's commas."""
+    try:
+        return parse_json(text)
+    except BadRowError as error:
+        try:
+            literal = ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text.strip()))
+            return parse_json(json.dumps(literal))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise error from None
+
+
 def parse_json(text: str) -> Any:
     """A value that is not a number, as pandas writes for a missing one, becomes None."""
-    too_deep = BadRowError(f"the row has a nesting deeper than {DEEPEST_NESTING}. Flatten it")
     try:
         value = _DECODER.decode(decoded(text))
     except json.JSONDecodeError as error:
@@ -55,23 +108,27 @@ def parse_json(text: str) -> Any:
             "Put one whole JSON object on each line"
         ) from None
     except RecursionError:
-        raise too_deep from None
+        raise BadRowError(_TOO_DEEP) from None
     except ValueError:
         raise BadRowError("the row has too long a number. Put it in quotes") from None
+    if text.count("[") + text.count("{") <= DEEPEST_NESTING:
+        return value
     level = [value]
     for _ in range(DEEPEST_NESTING + 1):
         nests = [each for each in level if isinstance(each, dict | list)]
         if not nests:
             return value
         level = [item for n in nests for item in (n.values() if isinstance(n, dict) else n)]
-    raise too_deep
+    raise BadRowError(_TOO_DEEP)
 
 
 def decoded(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise BadRowError("the row is not UTF-8 text. Save the file as UTF-8") from None
+        raise BadRowError(
+            "the row is not UTF-8 text. Save the file as UTF-8 or pass --encoding"
+        ) from None
     return text
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import datetime
+import hashlib
 import importlib
 import os
+import time
+import uuid
 from collections.abc import Iterator
 
 import torch
@@ -33,10 +36,7 @@ def joined(mode: Parallel, *, on_cuda: bool = False) -> Iterator[Strategy]:
         torch.cuda.set_device(device)
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=_GATHERING))
-        # torchrun keeps its store when it restarts the ranks.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-        store.set(f"came/{rank}", "")
-        store.wait([f"came/{each}" for each in range(size)], _GATHERING)
+        store = _fresh_part_of(store, rank, size)
     except (ValueError, RuntimeError) as error:
         raise OnnxTrainError(
             f"The ranks did not all meet: {_first_line(error)}\n"
@@ -50,6 +50,25 @@ def joined(mode: Parallel, *, on_cuda: bool = False) -> Iterator[Strategy]:
         # tensors: gloo's threads abort the process if they free one while Python shuts down.
         dist.barrier()
     dist.destroy_process_group()
+
+
+def _fresh_part_of(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """Keys that no earlier start has used, once all ranks have come.
+
+    torchrun keeps its store when it restarts the ranks, and each agent counts restarts for itself.
+    So the prefix is made from a new name for each rank, and is agreed when all have seen the same.
+    """
+    names = [f"name/{each}" for each in range(size)]
+    store.set(names[rank], uuid.uuid4().hex)
+    store.wait(names, _GATHERING)
+    deadline = time.monotonic() + _GATHERING.total_seconds()
+    while time.monotonic() < deadline:
+        part = dist.PrefixStore(hashlib.sha256(b"".join(store.multi_get(names))).hexdigest(), store)
+        part.set(names[rank], "")
+        if part.check(names):
+            return part
+        time.sleep(0.05)
+    raise RuntimeError("some did not come back after a restart")
 
 
 @contextlib.contextmanager

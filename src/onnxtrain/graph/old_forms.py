@@ -33,6 +33,10 @@ def equivalent(node: ir.Node, opset: int) -> Rewrite | None:
             return _affine
         case "ImageScaler":
             return _scale_image
+        case "Crop":
+            return _crop
+        case "ScaledTanh" | "ParametricSoftplus":
+            return _scaled_activation
     return None
 
 
@@ -111,3 +115,16 @@ def _scale_image(node: Node) -> list[Tensor]:
     x = node.input(0)
     bias = node.builder.constant([[[each]] for each in node.attribute("bias", [0])], x.dtype)
     return [x * node.attribute("scale", 1.0) + bias]
+
+
+def _crop(node: Node) -> list[Tensor]:
+    """`scale` is the height and the width to keep. Without it, all four borders count."""
+    x, (left, top, right, bottom) = node.input(0), node.attribute("border")
+    if kept := node.attribute("scale"):
+        return [x.slice(2, top, top + kept[0]).slice(3, left, left + kept[1])]
+    return [x.slice(2, top, -bottom or None).slice(3, left, -right or None)]
+
+
+def _scaled_activation(node: Node) -> list[Tensor]:
+    curve = "Tanh" if node.source.op_type == "ScaledTanh" else "Softplus"
+    return [(node.input(0) * node.attribute("beta")).op(curve) * node.attribute("alpha")]

@@ -22,6 +22,7 @@ Array = NDArray[Any]
 ModelLike = StrPath | onnx.ModelProto | ir.Model
 
 _SINGLE_FILE_BYTES = 1 << 30  # Well under protobuf's limit of 2 GB.
+_WITH_MAPS = ("ZipMap", "CastMap", "DictVectorizer")
 _FETCH_AGAIN = "Download or copy it again."
 
 
@@ -40,6 +41,12 @@ def load(model: ModelLike) -> ir.Model:
 
 def load_proto(proto: onnx.ModelProto, origin: Path | None) -> ir.Model:
     """As `load`, for a model that was read from `origin` without its external weights."""
+    for node in proto.graph.node:
+        if node.domain == "ai.onnx.ml" and node.op_type in _WITH_MAPS:
+            raise OnnxTrainError(
+                f"{origin or 'The model'} has a {node.op_type}, and training takes and gives only "
+                'tensors. Export it without; in skl2onnx, with options={"zipmap": False}.'
+            )
     try:
         if not _names_are_text(proto):
             raise ValueError("a name is not UTF-8")
@@ -152,6 +159,17 @@ def read_proto(path: Path) -> onnx.ModelProto:
     return proto
 
 
+def weight_files(path: Path) -> set[str]:
+    """Where the graph says that its external weights are, from its own folder."""
+    try:
+        model = ir.serde.deserialize_model(read_proto(path))
+    except ir.serde.SerdeError:
+        return set()  # Loading it will say what is wrong.
+    tensors = [value.const_value for g in model.graphs() for value in g.initializers.values()]
+    tensors += [a.value for node in model.graph.all_nodes() for a in node.attributes.values()]
+    return {str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)}
+
+
 class _WeightReader:
     """Turns stored tensors into arrays, mapping each weight file once."""
 
@@ -195,8 +213,10 @@ class _WeightReader:
         folder = self._origin.parent if self._origin else Path(tensor.base_dir)
         location = PurePath(tensor.location)
         path = folder / location
-        # The Hub's cache links each file of a snapshot to REPOSITORY/blobs.
-        stores = [up.parent / "blobs" for up in path.absolute().parents if up.name == "snapshots"]
+        # The Hub's cache links a snapshot's files to REPOSITORY/blobs, and those to CACHE/blobs.
+        repositories = [up.parent for up in path.absolute().parents if up.name == "snapshots"]
+        caches = [each.parent for each in repositories if each.name.startswith("models--")]
+        stores = [each / "blobs" for each in (*repositories, *caches)]
         if location.is_absolute() or not any(
             path.resolve().is_relative_to(allowed.resolve()) for allowed in [folder, *stores]
         ):

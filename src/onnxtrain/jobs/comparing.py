@@ -7,6 +7,16 @@ from typing import Any
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.jobs.settings import Settings
 
+CORRECTED = (
+    "An earlier release began this run, and the reading of rows has been corrected since. If the "
+    "files are unchanged, that is the cause: start a new run to train on the rows as they now read."
+)
+
+
+def was_read_otherwise(description: dict[str, Any]) -> bool:
+    """Whether the run's rows may have been read before the reading was corrected."""
+    return bool(description["format_version"] < 2)
+
 
 def _differences(first: dict[str, Any], second: dict[str, Any], wording: str) -> list[str]:
     """`wording` takes a setting's two values. Files are compared only if the settings agree."""
@@ -28,6 +38,8 @@ def require_resumable(
     changes = _differences(earlier, now, "was {}, and is now {}")
     if done > now["steps"]:
         changes.append(f"it has made {done} steps, and now asks for {now['steps']}")
+    if any("data is different" in change for change in changes) and was_read_otherwise(earlier):
+        raise OnnxTrainError(f"{run} cannot be resumed: {'; '.join(changes)}. {CORRECTED}")
     if changes:
         raise OnnxTrainError(
             f"{run} cannot be resumed: {'; '.join(changes)}. "

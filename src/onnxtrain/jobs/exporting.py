@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from onnxtrain.arguments import explained
 from onnxtrain.choices import ExportFormat, require_choice
 from onnxtrain.data.given_rows import GivenRows, as_file
 from onnxtrain.errors import OnnxTrainError
@@ -19,6 +20,7 @@ from onnxtrain.models.folder import ModelFolder
 from onnxtrain.tasks.causal_lm import CausalLM
 
 
+@explained
 def export(
     run: StrPath,
     format: ExportFormat,
@@ -40,6 +42,8 @@ def export(
                 f"{run} trained the model's own weights (--train {settings.train}), "
                 f"which an adapter cannot hold. Deploy {stored.folder.model}."
             )
+        if stored.folder.model.exists():
+            task.model.stop_at(stored.tuned.stop_ids)
         task.network.hold()
         stored.restore(task.network.parameters)
         report: dict[str, Any] = {}

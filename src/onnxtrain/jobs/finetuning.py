@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onnxtrain.arguments import explained
 from onnxtrain.choices import Parallel, ReportTo, require_choice
 from onnxtrain.data.given_rows import GivenRows, as_file, is_path
 from onnxtrain.errors import OnnxTrainError
@@ -20,6 +21,7 @@ from onnxtrain.runtime.profile import Profiler
 from onnxtrain.training.run_folder import RunFolder
 
 
+@explained
 def finetune(
     model: StrPath,
     data: GivenRows,

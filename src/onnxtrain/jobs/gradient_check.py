@@ -1,14 +1,15 @@
 """Checking a model's gradients against differences of its forward pass."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.arguments import explained
 from onnxtrain.autodiff.rules.integers import DYNAMIC_MATMUL, FAKE_QUANTIZE, dynamic_quantize_matmul
-from onnxtrain.data.configs import read_config
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import StrPath
 from onnxtrain.graph import editing, storage
@@ -18,7 +19,7 @@ from onnxtrain.jobs.inspection import trace
 from onnxtrain.jobs.progress import Progress
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.lora.linears import linears_of
-from onnxtrain.models.folder import GENAI_CONFIG
+from onnxtrain.models.folder import GENAI_CONFIG, ModelFolder
 from onnxtrain.models.hub import located
 from onnxtrain.models.sample_inputs import random_inputs, read_inputs
 from onnxtrain.observer import Observer
@@ -35,11 +36,13 @@ TOLERANCE = 5e-4
 """Of the gradient's norm, beyond what the differences disagree among themselves."""
 
 _MOST_DOUBT = 2e-2
+_NEARBY_POINTS, _NUDGE = 3, 1e-2
 
 _STEPS = 4.0 ** -np.arange(1, 7)
 """Relative to the weight's norm. Large ones meet curvature and kinks, and small ones rounding."""
 
 
+@explained
 def check(
     model: StrPath,
     *,
@@ -62,7 +65,7 @@ def _check(
         stock = Session(path).run(feeds)
         if inputs is None:  # Training takes an empty cache where the file wants a window's size.
             feeds |= {n: a[:, :, :0] for n, a in feeds.items() if n[:4] == "past" and a.ndim == 4}
-        outputs, saved = network.forward(feeds, training=False)
+        outputs = network.forward(feeds, training=False)[0]
     except OnnxTrainError as cause:
         hint = "" if inputs else "\nThe inputs were made up. Pass real ones with --inputs FILE.npz."
         raise OnnxTrainError(f"{cause}{hint}") from cause
@@ -74,10 +77,14 @@ def _check(
     # A zero B would hide a wrong gradient for A.
     for adapter in network.tuning.adapters.values():
         network.parameters[adapter.b] += random.normal(0, 0.02, network.parameters[adapter.b].shape)
-    if network.tuning.adapters:
-        _, saved = network.forward(feeds, training=False)
     dys = {name: random.normal(size=outputs[name].shape) for name in floats}
-    gradients = network.gradients | saved.backward(dys, network.parameters, network.gradients)
+
+    def gradients_here() -> dict[str, Array]:
+        sums = {name: np.zeros_like(array) for name, array in network.parameters.items()}
+        saved = network.forward(feeds, training=False)[1]
+        return sums | saved.backward(dys, network.parameters, sums)
+
+    gradients = gradients_here()
 
     model, program = network.mode(training=False).model, network.program(training=False)
     oracle = Program(model, program.inputs, list(model.graph.outputs), [], Compute(stock=True))
@@ -100,6 +107,13 @@ def _check(
     for name in chosen:
         array = (feeds | network.parameters)[name]
         error, verdict = _judge(objective, array, gradients[name], floor, random)
+        # A kink just beside the point misleads differences. A wrong rule is wrong nearby too.
+        for _ in range(_NEARBY_POINTS if verdict == "WRONG" and error is not None else 0):
+            with _nudged(array, random):
+                again = _judge(objective, array, gradients_here()[name], floor, random)
+            if again[1] == "right":
+                error, verdict = again
+                break
         results.append(
             {"name": network.tuning.weights.get(name, name), "error": error, "verdict": verdict}
         )
@@ -124,8 +138,8 @@ def _network(
     expose_weights(model)
     modes.for_inference(graph)
     declared = [value for value in graph.inputs if not value.is_initializer()]
-    genai = path.with_name(GENAI_CONFIG)
-    head_size = read_config(genai)["model"]["decoder"].get("head_size") if genai.exists() else None
+    genai = ModelFolder(path).config(GENAI_CONFIG)
+    head_size = genai.get("model", {}).get("decoder", {}).get("head_size")
     feeds = read_inputs(inputs) if inputs else random_inputs(declared, head_size, random)
     blockers, stopped = trace(model)
     weights = layer_weights(graph)
@@ -176,7 +190,7 @@ def _judge(
 ) -> tuple[float | None, str]:
     """Compare slopes along the gradient, which shows a wrong scale, and at random."""
     size = max(float(np.linalg.norm(gradient)), floor, 1e-30)
-    reach = float(np.linalg.norm(array)) / np.sqrt(array.size) or 1.0
+    reach = _usual_size(array)
     errors, doubts = [], []
     for direction in ([gradient] if gradient.any() else []) + [random.normal(size=array.shape)]:
         direction = direction / np.linalg.norm(direction)
@@ -194,6 +208,18 @@ def _judge(
     if not np.isfinite(size) or any(error > TOLERANCE + 4 * doubt for error, doubt in judged):
         return worst, "WRONG"
     return worst, "right" if len(judged) == len(errors) else "cannot be judged"
+
+
+def _usual_size(array: Array) -> float:
+    return float(np.linalg.norm(array) / np.sqrt(array.size)) or 1.0
+
+
+@contextlib.contextmanager
+def _nudged(array: Array, random: np.random.Generator) -> Iterator[None]:
+    original = array.copy()
+    array += random.normal(0, _NUDGE * _usual_size(array), array.shape)
+    yield
+    array[...] = original
 
 
 def _slope(objective: Callable[[], float], array: Array, direction: Array, step: float) -> float:

@@ -4,14 +4,16 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxtrain.arguments import explained
 from onnxtrain.autodiff.driver import Blocker, backpropagate, is_float
+from onnxtrain.autodiff.registry import is_flat, rule_for
 from onnxtrain.files import StrPath
 from onnxtrain.graph import storage
 from onnxtrain.graph.editing import opset_of
 from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import is_unknown_to_runtime
 from onnxtrain.graph.storage import name_of, tensor_of
-from onnxtrain.graph.walk import free_values, label_of, made_by, nodes_for, operator_of
+from onnxtrain.graph.walk import free_values, label_of, made_by, nodes_for, operator_of, reads
 from onnxtrain.jobs.progress import Progress
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.lora.linears import linears_of
@@ -24,6 +26,7 @@ from onnxtrain.quantization.integers import layer_weights
 from onnxtrain.weights.selection import Weight, constants_of, expose_weights
 
 
+@explained
 def inspect(model: StrPath, *, subfolder: str | None = None) -> dict[str, Any]:
     """List a model's weights, what can be trained, and every operator in the way."""
     with Progress() as observer, located(model, subfolder, observer) as folder:
@@ -96,12 +99,27 @@ def trace(model: ir.Model) -> tuple[list[Blocker], set[str | None]]:
     met = {blocker.holder or blocker.node for blocker in blockers}
     unknown = [node for node in nodes if is_unknown_to_runtime(node) and node not in met]
     blockers += [Blocker(node, "is unknown to onnxruntime") for node in unknown]
+    blockers += [
+        Blocker(node, "has no gradient rule")
+        for node in nodes
+        if node not in met and node not in unknown and _hides_weights(node)
+    ]
     before = free_values(nodes if unknown else nodes_for(made_by(met)))
     stopped = {value.name for value in [*before, *(v for v in wrt if v not in gradients)]}
     cut = {name for name, adapter in tuning.adapters.items() if adapter.b in stopped}
     live = {each.weight for each in linears if any(part.name not in cut for part in each.parts)}
     quantized = {each.weight.name for each in linears if each.weight not in live} - set(floats)
     return blockers, stopped | quantized
+
+
+def _hides_weights(node: ir.Node) -> bool:
+    """Whether it has no rule, and holds numbers that would be trained if it had."""
+    if rule_for(node) or is_flat(node) or all(v.is_initializer() for v in reads(node)):
+        return False
+    stored = [value.const_value for value in reads(node) if value.const_value is not None]
+    matrices = (t for t in stored if len(t.shape) > 1 and t.dtype != ir.DataType.INT64)
+    in_attributes = (a for a in node.attributes.values() if a.type == ir.AttributeType.FLOATS)
+    return bool([*matrices, *in_attributes])
 
 
 def _signature(value: ir.Value) -> str:

@@ -1,5 +1,6 @@
 """Progress and messages, on standard error."""
 
+import contextlib
 import math
 import sys
 import time
@@ -34,7 +35,8 @@ class Progress(Observer):
 
     def notify(self, message: str) -> None:
         if not self._silent:
-            tqdm.write(plain(self.aliased(message)), sys.stderr)
+            with contextlib.suppress(OSError):  # A run outlives its pipe or its terminal.
+                tqdm.write(plain(self.aliased(message)), sys.stderr)
 
     def begin(self, activity: str, total: int, done: int = 0) -> None:
         self.__exit__()

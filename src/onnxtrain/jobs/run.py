@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from onnxtrain.arguments import explained
 from onnxtrain.choices import ExportFormat
 from onnxtrain.data.given_rows import GivenRows
 from onnxtrain.files import StrPath
@@ -15,6 +16,7 @@ from onnxtrain.models.generation import Generator
 from onnxtrain.training.run_folder import RunFolder
 
 
+@explained
 class Run:
     """What `finetune` left at `path`. `base` is the model that it started from, if that has moved.
 

@@ -19,7 +19,7 @@ _Count = Annotated[int, Meta(ge=1)]
 _Natural = Annotated[int, Meta(ge=0)]
 _LISTS = ("train", "lora_targets", "device")
 _MAY_CHANGE = {
-    *("model", "subfolder", "data", "valid", "steps", "epochs"),
+    *("model", "subfolder", "data", "valid", "encoding", "steps", "epochs"),
     *("save_every", "max_memory", "device"),
 }
 """On resuming. Files may move, since it is their contents that are compared."""
@@ -36,6 +36,7 @@ class Settings:
     valid: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+    encoding: str | None = None
     skip_bad_rows: bool = False
     max_length: Annotated[int, Meta(ge=2)] | None = None
     train: str | None = None
@@ -59,6 +60,12 @@ class Settings:
     def __post_init__(self) -> None:
         if self.task is not None and self.task not in TASKS:
             raise OnnxTrainError(f'There is no task "{self.task}". {suggestion(self.task, TASKS)}')
+        try:
+            b"a".decode(self.encoding or "utf-8", "ignore")
+        except LookupError:
+            raise OnnxTrainError(
+                f'There is no encoding "{self.encoding}". Pass one such as utf-8 or cp1250.'
+            ) from None
         if self.steps is not None and self.epochs is not None:
             raise OnnxTrainError("--steps and --epochs both set the run's length. Pass one.")
         if self.train is not None and self.lora_targets is not None and not self.has_lora:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxtrain.arguments import explained
 from onnxtrain.autodiff.driver import is_float
 from onnxtrain.choices import OptimizerKind, Tied, require_choice
 from onnxtrain.errors import OnnxTrainError, listing
@@ -29,6 +30,7 @@ LOSSES = {
 }
 
 
+@explained
 def split(
     model: StrPath,
     *,
@@ -76,6 +78,7 @@ def split(
     return {"train": settings.train, "loss": loss, "optimizer": optimizer, "stages": written}
 
 
+@explained
 def join(stages: StrPath | Sequence[StrPath], output: StrPath) -> dict[str, Any]:
     """Make one model of trained stages: their models, their folders, or the folder of all."""
     if Path(output).exists():

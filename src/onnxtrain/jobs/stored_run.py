@@ -9,6 +9,7 @@ from onnxtrain.data.corpus import Corpus, Selection
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.graph.storage import Array
+from onnxtrain.jobs.comparing import was_read_otherwise
 from onnxtrain.jobs.resolving import scoring_task
 from onnxtrain.jobs.settings import Settings
 from onnxtrain.models.decoder import Decoder
@@ -89,7 +90,13 @@ class StoredRun:
         if data is not None:
             return corpus.read(Path(data))
         source = self.settings.valid or self.settings.data
-        rows = corpus.valid if source != "none" and Path(source).exists() else None
+        is_old = was_read_otherwise(self._description)
+        try:
+            rows = corpus.valid if source != "none" and Path(source).exists() else None
+        except OnnxTrainError as error:
+            self._observer.notify(f"The run's validation rows no longer read. {error}")
+            return None
         if rows and rows.fingerprint != self._description["fingerprints"]["validation data"]:
-            self._observer.notify(f"{source} has changed since the run, so the rows differ.")
+            cause = ", or the reading of it has been corrected" if is_old else ""
+            self._observer.notify(f"{source} has changed since the run{cause}, so the rows differ.")
         return rows

@@ -1,4 +1,4 @@
-"""One run of `finetune`, in order: load, plan the memory, train, write, validate and report."""
+"""One run of `finetune`, in order: load, plan the memory, train, validate, write and report."""
 
 import contextlib
 import dataclasses
@@ -13,14 +13,21 @@ from typing import Any
 
 from onnxtrain import machine
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.corpus import Selection
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export.report.findings import Findings
 from onnxtrain.export.report.reporter import Reporter
 from onnxtrain.export.report.summary import summarise
 from onnxtrain.files import new_folder
-from onnxtrain.jobs.comparing import require_resumable, require_same_job
+from onnxtrain.jobs.comparing import (
+    CORRECTED,
+    require_resumable,
+    require_same_job,
+    was_read_otherwise,
+)
 from onnxtrain.jobs.resolving import schedule_of, training_task
 from onnxtrain.jobs.settings import Settings
+from onnxtrain.models.folder import ModelFolder
 from onnxtrain.models.hub import locate
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.invalid_models import explained_if_invalid
@@ -58,17 +65,17 @@ class Finetuning:
         self._earlier, date = strategy.from_leader(lambda: self._look_at_folder(resume))
         earlier = Settings.stored_in(self._earlier) if self._earlier else None
         settings, self._today = _anchored(settings), datetime.date.fromisoformat(date)
-        self._source = source = locate(settings.model, settings.subfolder, observer.notify)
+        self._source = source = self._locate(settings, earlier)
         if source.graph.parent.resolve().is_relative_to(folder.path.resolve()):
             raise OnnxTrainError(f"The model lies inside {folder.path}. Choose another --output.")
         with explained_if_invalid(source.graph):
             self._settings, self._task = training_task(
                 settings, earlier, source, self._today, observer
             )
+            self._train, self._valid = self._read_rows()
             self._network = network = self._task.network
         for notice in filter(None, [network.tuning.notice(), *network.program(True).notices]):
             observer.notify(notice)
-        self._train, self._valid = self._task.corpus.train, self._task.corpus.valid
         order = settings.seed if settings.shuffle else None
         self._batches = Batches(self._train.indices, self._task.recipe.batch_size, order)
         self._schedule = schedule_of(self._settings, self._batches.per_epoch)
@@ -107,8 +114,8 @@ class Finetuning:
                 return None
             # Writing copies weights, in the room that these and the optimizer's state leave.
             strategy.drop_gradients()
+            self._require_finite(self._validate(self._steps))
             strategy.from_leader(self._write)
-            self._validate(self._steps)
             report = strategy.from_leader(lambda: self._reporter.finish(self._findings))
             memory = strategy.from_all([machine.peak_bytes(), state_bytes]).astype(int)
             if not strategy.leads:
@@ -126,6 +133,24 @@ class Finetuning:
         self._folder.require_usable(may_exist=self._may_exist)
         earlier = self._folder.describe() if resume and self._folder.exists else None
         return earlier, earlier["date"] if earlier else datetime.date.today().isoformat()
+
+    def _locate(self, settings: Settings, earlier: Settings | None) -> ModelFolder:
+        """A resumed run stays with the commit of a Hub model that it began with."""
+        model, subfolder, revision = settings.model, settings.subfolder, None
+        is_same = earlier and (earlier.model, earlier.subfolder) == (model, subfolder)
+        if self._earlier and is_same and not Path(model).expanduser().exists():
+            graph, revision = Path(self._earlier["base"]), self._earlier.get("revision")
+            if graph.exists():
+                return ModelFolder(graph, revision)
+        return locate(model, subfolder, self._observer.notify, revision)
+
+    def _read_rows(self) -> tuple[Selection[Any], Selection[Any] | None]:
+        try:
+            return self._task.rows()
+        except OnnxTrainError as error:
+            if self._earlier and was_read_otherwise(self._earlier):
+                raise OnnxTrainError(f"{error}\n{CORRECTED}") from error
+            raise
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(self._folder.locked())
@@ -149,6 +174,7 @@ class Finetuning:
             return state.bytes
         strategy.from_leader(self._reporter.finish)
         message = f"Stopped after step {done}, which is saved. Add --resume to continue."
+        message = message if done else "Stopped before the first step was done."
         if stop != signal.SIGINT or strategy.size > 1:
             raise OnnxTrainError(message)
         self._observer.notify(message)
@@ -192,6 +218,7 @@ class Finetuning:
             "date": self._today.isoformat(),
             "steps": self._steps,
             "base": str(self._source.graph),
+            "revision": self._source.revision,
             "fingerprints": {
                 "model": self._task.model.fingerprint,
                 "training data": self._train.fingerprint,
@@ -211,6 +238,11 @@ class Finetuning:
                 require_resumable(folder.path, self._earlier, description, saved.step, notify)
                 folder.begin(description, saved.metrics_bytes)
             else:
+                if self._earlier and folder.model.exists():
+                    raise OnnxTrainError(
+                        f"{folder.path} has a finished model, and no whole checkpoint to go on "
+                        "from. Pass --overwrite to train it anew, or choose another --output."
+                    )
                 if self._earlier:
                     checkpoints.set_aside(folder.checkpoints, notify)
                 folder.clear()
@@ -240,13 +272,28 @@ class Finetuning:
         if self._strategy.leads:
             self._reporter.log(record)
 
-    def _validate(self, step: int) -> None:
-        if self._valid:
-            strategy = self._strategy
-            scores = self._task.means(strategy.score, self._valid, "Validating", strategy.size)
-            self._log({"step": step} | {f"valid_{name}": s for name, s in scores.items()})
-            shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
-            self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
+    def _validate(self, step: int) -> float | None:
+        """Returns the loss, if there are rows to validate on."""
+        if not self._valid:
+            return None
+        strategy = self._strategy
+        scores = self._task.means(strategy.score, self._valid, "Validating", strategy.size)
+        finite = {name: score if math.isfinite(score) else None for name, score in scores.items()}
+        self._log({"step": step} | {f"valid_{name}": score for name, score in finite.items()})
+        shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+        self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
+        return scores["loss"]
+
+    def _require_finite(self, loss: float | None) -> None:
+        """No later step has tried the weights that the last one made."""
+        if loss is None:
+            shortest = min(self._batch(self._steps - 1), key=lambda row: len(row.ids))
+            loss = self._strategy.score([shortest])[0]
+        if not math.isfinite(loss):
+            raise OnnxTrainError(
+                f"The loss is {loss} after step {self._steps}, so no model was written. "
+                "Train again with a lower --lr."
+            )
 
     def _findings(self) -> Findings:
         return self._task.findings_on(self._folder.model, self._valid, self._settings.max_memory)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxtrain.data.chat import Message
+from onnxtrain.arguments import explained
+from onnxtrain.data.chat import Conversation
 from onnxtrain.data.given_rows import GivenRows, as_file, numbered
 from onnxtrain.data.records import BadRowError, tidy_keys
 from onnxtrain.errors import OnnxTrainError
@@ -22,6 +23,7 @@ from onnxtrain.models.hub import locate
 from onnxtrain.training.run_folder import RunFolder
 
 
+@explained
 def evaluate(
     target: StrPath,
     data: GivenRows | None = None,
@@ -30,12 +32,14 @@ def evaluate(
     subfolder: str | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    encoding: str | None = None,
     skip_bad_rows: bool = False,
 ) -> dict[str, Any]:
     """Score a model, or a run: on `data`, or else on the run's own validation rows."""
     reading = {
         "text_column": text_column,
         "label_column": label_column,
+        "encoding": encoding,
         "skip_bad_rows": skip_bad_rows,
     }
     options = {name: value for name, value in reading.items() if value}
@@ -62,6 +66,7 @@ def evaluate(
         }
 
 
+@explained
 def generate(
     target: StrPath,
     prompt: str | Sequence[str],
@@ -87,9 +92,10 @@ def generate(
     return {"answers": [dict(zip(columns, row, strict=True)) for row in rows]}
 
 
-def turns_for(prompt: str, system: str | None) -> list[Message]:
+def turns_for(prompt: str, system: str | None) -> Conversation:
     turns = [{"role": "system", "content": system}] if system else []
-    return [*turns, {"role": "user", "content": prompt}]
+    turns.append({"role": "user", "content": prompt})
+    return Conversation(turns, [False] * len(turns))
 
 
 def predict(run: StrPath, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -108,6 +114,7 @@ def predict(run: StrPath, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, A
             raise OnnxTrainError(f"`rows`, row {number}: {error}.") from None
 
 
+@explained
 def report(run: StrPath, *, base: StrPath | None = None) -> dict[str, Any]:
     """Write the run's `report.html` again, with no limit on memory."""
     with Progress() as observer:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxtrain.arguments import explained
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight
 from onnxtrain.graph.storage import Array, name_of
@@ -14,6 +15,7 @@ from onnxtrain.lora.linears import Linear, Part, linears_of
 from onnxtrain.weights.selection import is_head, matching
 
 
+@explained
 @dataclass(frozen=True, kw_only=True)
 class LoRA:
     """Adds `alpha / rank * B @ A` to each target layer's weight, which stays as it is stored.

@@ -15,7 +15,7 @@ from onnxtrain.lora.linears import linears_of
 from onnxtrain.passes.widening import HALF, widen
 from onnxtrain.quantization.dequantize import dequantize
 from onnxtrain.quantization.integers import layer_weights
-from onnxtrain.weights.selection import choose, expose_weights
+from onnxtrain.weights.selection import choose, doubtful, expose_weights
 
 
 class Tuning:
@@ -38,6 +38,8 @@ class Tuning:
         else:
             chosen = choose(graph, weights, trainable, stage.weights if stage else None)
         self._stored_names = {name_of(weight.value) for weight in chosen}
+        unnamed = (each for each in chosen if {*each.aliases}.isdisjoint(trainable or ()))
+        self._doubtful = [weight.name for weight in doubtful(unnamed)]
         self.dequantized = [weight.name for weight in chosen if weight.is_quantized]
         values = [
             dequantize(graph, weight) if weight.is_quantized else weight.value for weight in chosen
@@ -57,6 +59,11 @@ class Tuning:
             notices.append(
                 f"Training turns {len(self.dequantized)} quantized weights into float ones, which "
                 f"stay float in the exported model: {listing(self.dequantized, 3)}."
+            )
+        if self._doubtful:
+            notices.append(
+                f"These are trained, and may be fixed tables: {listing(self._doubtful)}. "
+                'To leave one out, train "all" and "!NAME". Naming it ends this notice.'
             )
         if self._passed_over:
             notices.append(

@@ -13,9 +13,12 @@ from onnxtrain.graph.dims import Dims, fresh_symbol
 from onnxtrain.graph.expression import INT64, Builder, Tensor
 from onnxtrain.graph.inference import annotate
 from onnxtrain.graph.storage import ModelLike, name_of
-from onnxtrain.graph.walk import before_copies, operator_of
 from onnxtrain.losses.cross_entropy import LOSS, cross_entropy, name_as_loss, weighed
+from onnxtrain.losses.probabilities import logits_of
 from onnxtrain.passes.prepare import prepare
+
+SHAPED_LIKE = "shaped_like"
+"""In an input's `meta`: the output whose shape it must have, and an axis that it lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +47,10 @@ class CrossEntropy(Loss):
         builder, axis, smoothing = prediction.builder, self.axis, self.label_smoothing
         if not 0 <= smoothing <= 1:
             raise OnnxTrainError(f"`label_smoothing` must be from 0 to 1, not {smoothing}.")
-        prediction = _before("Softmax", prediction, axis)
-        dims, classes = prediction.dims, prediction.size(axis)
+        prediction = logits_of(prediction, "Softmax", axis)
+        if (dims := prediction.dims) and not -len(dims) <= axis < len(dims):
+            raise OnnxTrainError(f"`axis` is {axis}, and the output has {len(dims)} dimensions.")
+        classes = prediction.size(axis)
         if self.weight is not None and isinstance(classes, int) and len(self.weight) != classes:
             raise OnnxTrainError(f"`weight` has {len(self.weight)} numbers for {classes} classes.")
         others = dims and tuple(d for i, d in enumerate(dims) if i != axis % len(dims))
@@ -98,7 +103,7 @@ class BCEWithLogits(_Elementwise):
     pos_weight: float | Sequence[float] = 1.0
 
     def _each(self, prediction: Tensor, target: Tensor) -> Tensor:
-        prediction = _before("Sigmoid", prediction)
+        prediction = logits_of(prediction, "Sigmoid")
         weight = prediction.builder.constant(self.pos_weight, prediction.dtype)
         if_true, if_false = (-prediction).op("Softplus"), prediction.op("Softplus")
         return weight * target * if_true + (1 - target) * if_false
@@ -127,6 +132,7 @@ def _built_in(model: ir.Model, loss: Loss, outputs: dict[str, ir.Value]) -> ir.V
         raise OnnxTrainError(
             f'The model already has an input "{truth.value.name}". Give the loss as a graph.'
         )
+    truth.value.meta[SHAPED_LIKE] = name, loss.axis if isinstance(loss, CrossEntropy) else None
     model.graph.inputs.append(truth.value)
     editing.insert(builder.nodes, model.graph)
     return result.value
@@ -161,18 +167,6 @@ def _spliced(model: ir.Model, source: ModelLike) -> ir.Value:
     mean = Tensor(builder, result).op("ReduceMean", keepdims=0)
     editing.insert(builder.nodes, graph)
     return mean.value
-
-
-def _before(activation: str, output: Tensor, axis: int | None = None) -> Tensor:
-    """Many classifiers end in probabilities, which must not be taken for logits."""
-    source = before_copies(output.value)
-    node = source.producer() if source else None
-    if node is None or operator_of(node) != activation or node.inputs[0] is None:
-        return output
-    own = node.attributes.get_int("axis", -1)
-    if axis is not None and abs(own - axis) not in (0, output.rank):
-        raise OnnxTrainError(f"The model ends in a Softmax on axis {own}. Give the loss that axis.")
-    return Tensor(output.builder, node.inputs[0])
 
 
 def _truth(builder: Builder, name: str, dtype: ir.DataType, dims: Dims | None) -> Tensor:

@@ -13,6 +13,7 @@ import filelock
 from onnxtrain.data.configs import read_config
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import new_folder
+from onnxtrain.models.folder import LICENCES, companions_in, copy_files, fingerprint
 
 _CACHE = ("onnxtrain", "int4")
 _NEEDED = ("onnxruntime_genai", "torch", "transformers")
@@ -23,7 +24,7 @@ def obstacle(original: Path, name: object) -> OnnxTrainError | None:
     """Why the builder will not take a Transformers folder, if its configuration shows that."""
     config = read_config(path) if (path := original / "config.json").exists() else {}
     kinds = config.get("architectures")
-    if not kinds or kinds[0].endswith(_DECODERS):
+    if not kinds or (kinds[0].endswith(_DECODERS) and _builder_may_know(kinds[0])):
         return None
     return OnnxTrainError(
         f"{name} holds no ONNX model, and the genai builder does not convert a {kinds[0]}. "
@@ -31,16 +32,21 @@ def obstacle(original: Path, name: object) -> OnnxTrainError | None:
     )
 
 
+def _builder_may_know(architecture: str) -> bool:
+    """The builder keeps no list, and importing it loads PyTorch. But its source names each one."""
+    spec = importlib.util.find_spec("onnxruntime_genai")
+    source = Path(spec.origin).parent / "models" / "builder.py" if spec and spec.origin else None
+    return source is None or not source.exists() or f'"{architecture}"' in source.read_text("utf-8")
+
+
 def converted(original: Path, notify: Callable[[str], None]) -> Path:
     """The cached conversion of a Transformers folder, made now if there is none."""
     import huggingface_hub
 
-    files = sorted(file for file in original.iterdir() if file.suffix == ".safetensors")
-    files += [
-        file for file in (original / "config.json", original / "tokenizer.json") if file.exists()
-    ]
-    identity = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    weights = sorted(original.glob("*.safetensors*"))
+    identity = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in weights]
+    small = {str(f.relative_to(original)): fingerprint([f]) for f in companions_in(original)}
+    key = hashlib.sha256(repr((identity, small)).encode()).hexdigest()[:16]
     target = huggingface_hub.cached_assets_path(*_CACHE, key) / "model"
     with filelock.FileLock(target.with_suffix(".lock")):
         if target.exists():
@@ -48,7 +54,8 @@ def converted(original: Path, notify: Callable[[str], None]) -> Path:
         if not all(map(importlib.util.find_spec, _NEEDED)):
             raise OnnxTrainError(
                 f"{original} holds safetensors, which must be converted to ONNX first. "
-                "Install the `convert` extra (onnxtrain[convert]), or give an ONNX model."
+                "Install the `convert` extra (onnxtrain[convert]), or give an ONNX model, "
+                "as with --subfolder onnx."
             )
         notify(f"Converting the model to int4, once, into {target}")
         with new_folder(target) as partial:
@@ -61,6 +68,7 @@ def converted(original: Path, notify: Callable[[str], None]) -> Path:
                     f"The genai builder could not convert {original}: {cause}\n"
                     "Give a model that is already in ONNX."
                 )
+            copy_files(companions_in(original, LICENCES), original, partial)
     return target
 
 
@@ -88,8 +96,9 @@ def build(
         arguments = (None, str(original), str(target), precision, provider, f"{scratch}/cache")
         extra = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
         config = extra["hf_details"]["hf_config"]
-        rotary = getattr(config, "rope_parameters", None) or {}
-        if config.model_type == "gemma3_text" and "full_attention" in rotary:
+        text = config.get_text_config()  # A model that also sees images nests its decoder's.
+        rotary = getattr(text, "rope_parameters", None) or {}
+        if text.model_type == "gemma3_text" and "full_attention" in rotary:
             # Transformers 5 nests these by layer type, and the builder reads the older form.
             config.rope_local_base_freq = rotary["sliding_attention"]["rope_theta"]
             config.rope_parameters = rotary["full_attention"]

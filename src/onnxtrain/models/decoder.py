@@ -1,9 +1,10 @@
 """A causal language model's interface: what its inputs mean, and what it ships with."""
 
+import copy
 import datetime
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,13 @@ from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.models import merged_decoder
-from onnxtrain.models.folder import GENAI_CONFIG, ModelFolder, fingerprint
+from onnxtrain.models.folder import (
+    GENAI_CONFIG,
+    GENERATION_CONFIG,
+    ModelFolder,
+    fingerprint,
+    stop_ids_in,
+)
 from onnxtrain.models.merged_decoder import USE_CACHE
 from onnxtrain.ops.quantized import is_quantized
 
@@ -51,8 +58,8 @@ class Decoder:
             "max_position_embeddings"
         )
         self.longest = self.context_length or math.inf
-        ends = shipped.get("eos_token_id", self._original.get("eos_token_id"))
-        self._stop_ids = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        self._stop_ids = folder.stop_ids
+        self._taught: list[int] = []
         self.switch_lengths = _switch_lengths(graph)
         """Rows longer than one of these use other rotary tables."""
 
@@ -92,17 +99,33 @@ class Decoder:
             caches[name] = np.zeros((rows, heads, empty_cache_length(value), width), _dtype(value))
         return caches
 
+    def stop_at(self, ids: Iterable[int]) -> None:
+        """Make what `write` writes stop at these tokens too."""
+        self._taught = sorted(ids)
+
     def write(self, model: ir.Model, target: Path, vocabulary: int) -> None:
         """Write a genai folder that holds `model` in this one's place."""
         self.folder.copy_companions(target)
-        config = self._genai or self._describe(vocabulary)
-        name = config.get("model", {}).get("decoder", {}).get("filename", "model.onnx")
-        if config and not self._genai:
+        config = copy.deepcopy(self._genai) or self._describe(vocabulary)
+        decoder = config.get("model", {}).get("decoder", {})
+        name = decoder["filename"] = Path(decoder.get("filename", "model.onnx")).name
+        self._add_stops(config.get("model", {}))
+        if config != self._genai:
             write_json(target / GENAI_CONFIG, config)
+        generation = {"eos_token_id": self._stop_ids} | self.folder.config(GENERATION_CONFIG)
+        if self._add_stops(generation):
+            write_json(target / GENERATION_CONFIG, generation)
         if USE_CACHE in self.inputs:
             model = model.clone()
             merged_decoder.restore(model.graph)
-        storage.save(model, target / Path(name).name, external=True)
+        storage.save(model, target / name, external=True)
+
+    def _add_stops(self, config: dict[str, Any]) -> bool:
+        """Returns whether any was missing."""
+        known = stop_ids_in(config)
+        if missing := [each for each in self._taught if each not in known]:
+            config["eos_token_id"] = known + missing
+        return bool(missing)
 
     def _check_interface(self, outputs: list[str]) -> None:
         path = self.folder.graph

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import tokenizers
 
-from onnxtrain.data.tokenizer import load_backend
+from onnxtrain.data.tokenizer import load_backend, saved_side
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import write_json
 from onnxtrain.graph import storage
@@ -79,7 +79,8 @@ class Encoder:
 
     def tokenizer(self, max_length: int) -> tokenizers.Tokenizer:
         backend = load_backend(self.folder.tokenizer)
-        backend.enable_truncation(max_length)
+        side = self.folder.config("tokenizer_config.json").get("truncation_side")
+        backend.enable_truncation(max_length, direction=side or saved_side(self.folder.tokenizer))
         return backend
 
     @functools.cached_property
@@ -115,6 +116,9 @@ class Encoder:
         self.folder.copy_companions(target)
         storage.save(model, target / "model.onnx")
         config = {key: value for key, value in self.config.items() if key != "architectures"}
+        config["problem_type"] = "single_label_classification"
+        if "num_labels" in config:
+            config["num_labels"] = len(classes)
         config["id2label"] = dict(enumerate(classes))
         config["label2id"] = {label: index for index, label in enumerate(classes)}
         write_json(target / "config.json", config)

@@ -1,33 +1,32 @@
 """A model on disk: its graph, and the tokenizer and settings that ship with it."""
 
 import hashlib
+import itertools
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnxtrain.data.configs import read_config
+from onnxtrain.data.tokenizer import NAMED_TEMPLATES
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import storage
 
-GENAI_CONFIG = "genai_config.json"
+GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
+LICENCES = ("LICEN[SC]E*", "licen[sc]e*", "NOTICE*", "COPYING*")
 _COMPANIONS = (
-    *("config.json", "generation_config.json", GENAI_CONFIG, "chat_template.*", "tokenizer*"),
-    *(
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.*",
-        "merges.txt",
-        "LICENSE*",
-        "NOTICE*",
-    ),
+    *("config.json", GENERATION_CONFIG, GENAI_CONFIG, "chat_template.*", "tokenizer*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *(f"{NAMED_TEMPLATES}/*.jinja", *LICENCES),
 )
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     graph: Path
+    revision: str | None = None
+    """The commit that it came from, if it is a Hub model."""
 
     @classmethod
     def at(cls, path: Path) -> "ModelFolder":
@@ -36,8 +35,7 @@ class ModelFolder:
         if not path.is_dir():
             return cls(path)
         if (path / GENAI_CONFIG).exists():
-            decoder = read_config(path / GENAI_CONFIG).get("model", {}).get("decoder", {})
-            return cls(path / Path(decoder.get("filename", "model.onnx")).name)
+            return cls(path / graph_named_in(path))
         graphs = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
         graphs = [graph for graph in graphs if graph.name == "model.onnx"] or graphs
         if len(graphs) == 1:
@@ -65,11 +63,20 @@ class ModelFolder:
         paths = [folder / name for folder in self._beside()]
         return next((read_config(path) for path in paths if path.exists()), {})
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which generation ends, by each configuration that a runtime may read."""
+        genai = self.config(GENAI_CONFIG).get("model", {})
+        configs = [genai or self.config("config.json"), self.config(GENERATION_CONFIG)]
+        return list(dict.fromkeys(each for config in configs for each in stop_ids_in(config)))
+
     def copy_companions(self, target: Path) -> None:
+        if "snapshots" in self.graph.parts:  # A Hub repository may keep its licence further up.
+            inside = itertools.takewhile(lambda up: up.name != "snapshots", self.graph.parents)
+            for folder in reversed(list(inside)):
+                copy_files(companions_in(folder, LICENCES), folder, target)
         for folder in (self.tokenizer, self.graph.parent):
-            for pattern in _COMPANIONS:
-                for file in filter(Path.is_file, folder.glob(pattern)):
-                    shutil.copyfile(file, target / file.name)
+            copy_files(companions_in(folder), folder, target)
 
     def _beside(self) -> list[Path]:
         """The graph's folder, and the tokenizer's if there is one."""
@@ -77,6 +84,30 @@ class ModelFolder:
             return [self.graph.parent, self.tokenizer]
         except OnnxTrainError:
             return [self.graph.parent]
+
+
+def graph_named_in(folder: Path) -> PurePosixPath:
+    """The decoder's file, by the folder's genai configuration."""
+    decoder = read_config(path := folder / GENAI_CONFIG).get("model", {}).get("decoder", {})
+    name = PurePosixPath(decoder.get("filename", "model.onnx").replace("\\", "/"))
+    if name.is_absolute() or ".." in name.parts:
+        raise OnnxTrainError(f"{path} names {name}, which is outside its folder. Move it inside.")
+    return name
+
+
+def stop_ids_in(config: Mapping[str, Any]) -> list[int]:
+    ids = config.get("eos_token_id")
+    return list(ids) if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def companions_in(folder: Path, patterns: Iterable[str] = _COMPANIONS) -> list[Path]:
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
+def copy_files(files: Iterable[Path], folder: Path, target: Path) -> None:
+    for file in files:
+        (copy := target / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def fingerprint(files: Iterable[Path]) -> str:
@@ -88,7 +119,7 @@ def fingerprint(files: Iterable[Path]) -> str:
 
 
 def is_decoder(folder: ModelFolder) -> bool:
-    if (folder.graph.parent / GENAI_CONFIG).exists():
+    if folder.config(GENAI_CONFIG):
         return True
     graph = storage.load(folder.graph).graph
     for weight in graph.initializers.values():

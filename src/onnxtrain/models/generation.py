@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnxtrain.data.chat import Message
+from onnxtrain.data.chat import Conversation
 from onnxtrain.data.records import BadRowError
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
@@ -18,7 +18,7 @@ class Generator:
         self._decoder = decoder
         self.tokenizer = decoder.tokenizer(datetime.date.today())
 
-    def answers(self, conversations: Iterable[Sequence[Message]], most: int) -> list[str]:
+    def answers(self, conversations: Iterable[Conversation], most: int) -> list[str]:
         return self.continuations(list(map(self._encode, conversations)), most)
 
     def continuations(self, prompts: Sequence[Sequence[int]], most: int) -> list[str]:
@@ -26,7 +26,7 @@ class Generator:
         session = Session(self._decoder.folder.graph)
         return [self.tokenizer.decode(list(self._continue(session, ids, most))) for ids in prompts]
 
-    def _encode(self, turns: Sequence[Message]) -> list[int]:
+    def _encode(self, turns: Conversation) -> list[int]:
         try:
             ids = self.tokenizer.prompt(turns)
         except BadRowError as error:

@@ -5,13 +5,22 @@ without a causal mask. Both must ship with the result. So their nodes are lifted
 graph, where an adapter attaches to both uses of a weight, and put back for export.
 """
 
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
 import onnx_ir as ir
 
-from onnxtrain.graph import editing
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph import editing, mapping
 from onnxtrain.graph.storage import name_of
-from onnxtrain.graph.walk import bodies, made_by, nodes_for
+from onnxtrain.graph.walk import bodies, made_by, nodes_for, reads
+from onnxtrain.quantization.integers import layer_weights
 
 USE_CACHE = "use_cache_branch"
+_BRANCHES = ("else_branch", "then_branch")
+"""For the prompt, and for later tokens."""
 
 
 def lift(graph: ir.Graph) -> None:
@@ -20,8 +29,9 @@ def lift(graph: ir.Graph) -> None:
         return
     taken = {*graph.initializers, *map(name_of, [*graph.inputs, *made_by(graph)])}
     node_names = {node.name for node in graph}
+    _share_weights(*(switch.attributes[key].as_graph() for key in _BRANCHES))
     aliases: dict[tuple[str | None, ir.Value | None], ir.Value] = {}
-    for key in ("else_branch", "then_branch"):
+    for key in _BRANCHES:
         branch = switch.attributes[key].as_graph()
         nodes, stored = list(branch), list(branch.initializers.values())
         results = [ir.node("Identity", [value]) for value in branch.outputs]
@@ -53,6 +63,20 @@ def lift(graph: ir.Graph) -> None:
         graph.insert_before(switch, nodes)
 
 
+def require_shared_weights(graph: ir.Graph, origin: object) -> None:
+    """In a lifted graph. A weight that only later tokens use would never be trained."""
+    if (switch := _switch(graph)) is None:
+        return
+    prompt = switch.attributes[_BRANCHES[0]].as_graph()
+    trained = set(nodes_for([value for node in prompt for value in reads(node)]))
+    if alone := [each.name for each in layer_weights(graph) if trained.isdisjoint(each.users)]:
+        raise OnnxTrainError(
+            f"{origin} has a branch for later tokens whose weights differ from the prompt's: "
+            f"{listing(alone, 3)}. Training would not reach them. Use the decoder's unmerged "
+            "file, or export it again."
+        )
+
+
 def keep_prompt_branch(graph: ir.Graph) -> None:
     """In a lifted graph, read the results that need no cache. The caller prunes the rest."""
     if (switch := _switch(graph)) is None:
@@ -81,6 +105,35 @@ def restore(graph: ir.Graph) -> None:
         nodes = [node for node in graph if node in only]
         graph.remove(nodes)
         branch.insert_before(branch[0], nodes)
+
+
+def _share_weights(prompt: ir.Graph, later: ir.Graph) -> None:
+    """Let the later branch read the prompt's copy of each weight that it holds a second time.
+
+    Weights that happen to be equal, such as a new model's norms, are paired in order of use.
+    """
+    first, second = ({v: None for node in each for v in reads(node)} for each in (prompt, later))
+    originals = _by_contents(value for value in first if value not in second)
+    for contents, copies in _by_contents(value for value in second if value not in first).items():
+        if len(equal := originals.get(contents, [])) not in (1, len(copies)):
+            continue
+        for copy, original in zip(copies, itertools.cycle(equal)):
+            for node, index in list(copy.uses()):
+                if node.graph is later:
+                    node.replace_input_with(index, original)
+            if copy.is_initializer() and copy.graph is not None and not copy.uses():
+                del copy.graph.initializers[name_of(copy)]
+
+
+def _by_contents(values: Iterable[ir.Value]) -> dict[Hashable, list[ir.Value]]:
+    groups = defaultdict[Hashable, list[ir.Value]](list)
+    for value in values:
+        tensor = ir.convenience.get_const_tensor(value)
+        if tensor is not None and len(tensor.shape) and tensor.dtype != ir.DataType.INT64:
+            digest = hashlib.sha256(tensor.tobytes()).digest()
+            groups[tensor.dtype, tensor.shape.numpy(), digest].append(value)
+            mapping.release()
+    return groups
 
 
 def _switch(graph: ir.Graph) -> ir.Node | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
+from onnxtrain.arguments import explained
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.stage_record import KEY, StageRecord, record_of
@@ -13,6 +14,7 @@ from onnxtrain.graph.walk import made_by
 from onnxtrain.weights.naming import NAME
 
 
+@explained
 def join(stages: Iterable[ModelLike]) -> onnx.ModelProto:
     """One model from all the stages that `split` made, in any order, as trained and exported."""
     return ir.serde.serialize_model(join_models([storage.load(stage) for stage in stages]))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from onnxtrain.arguments import explained
 from onnxtrain.autodiff.driver import is_float, varying
 from onnxtrain.choices import Tied
 from onnxtrain.errors import OnnxTrainError
@@ -23,6 +24,7 @@ from onnxtrain.weights.naming import NAME
 from onnxtrain.weights.selection import expose_weights
 
 
+@explained
 def split(
     model: ModelLike,
     stages: int | None = None,

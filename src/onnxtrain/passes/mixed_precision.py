@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from onnxtrain.graph.dims import dims_of
+from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.expression import new_name
 from onnxtrain.graph.storage import name_of
 from onnxtrain.graph.traits import Trait, has
@@ -23,6 +23,7 @@ from onnxtrain.graph.walk import (
 )
 
 _FLOAT = ir.DataType.FLOAT
+_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
 def worth_narrowing(
@@ -43,17 +44,20 @@ def worth_narrowing(
                 group.update([] if group.isdisjoint(node.outputs) else _operands(node))
         elif not has(node, Trait.TOLERANT):
             exact.update(reads(node))
-    # A maximum's gradient goes where the input equals it, which rounding one of them would hide.
-    compared = [
-        value
-        for node in backward
-        if node.op_type == "Equal" and all(v.const_value is None for v in reads(node))
-        for value in reads(node)
-        if value.dtype == _FLOAT
-    ]
-    exact.update(free_values(nodes_for(compared, saved), compared))
+    # What must be exact may be computed again, from saved values that then must be too.
+    delicate = [v for node in backward for v in reads(node) if v in exact or _is_delicate(node)]
+    delicate = [value for value in delicate if value.dtype == _FLOAT]
+    exact.update(free_values(nodes_for(delicate, saved), delicate))
     chosen = (made | read).intersection(made_by(forward)) - exact
     return [value for value in saved if value in chosen and value.dtype == _FLOAT]
+
+
+def _is_delicate(node: ir.Node) -> bool:
+    """Whether it compares with a bound, or subtracts from one. Rounding keeps only a sign."""
+    bounds = [each for each in map(known, reads(node)) if each is not None]
+    if node.op_type == "Sub":
+        return bool(bounds)
+    return node.op_type in _COMPARISONS and (not bounds or bool(bounds[0].any()))
 
 
 def _narrow_like(value: ir.Value, half: ir.DataType) -> ir.Value:

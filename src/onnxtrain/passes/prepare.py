@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxtrain.autodiff.custom import with_rules_of_functions
 from onnxtrain.autodiff.driver import is_float
-from onnxtrain.autodiff.registry import UnsupportedError, function_body, rule_for
+from onnxtrain.autodiff.registry import UnsupportedError, function_body, has_replaced_rule, rule_for
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import Dim, dims_of, known
 from onnxtrain.graph.expression import Node, Tensor
@@ -16,6 +16,8 @@ from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.walk import bodies
 from onnxtrain.passes.fusion import fuse
 from onnxtrain.quantization.straight_through import straight_through
+
+_Offer = Callable[[ir.Node], editing.Rewrite | None]
 
 
 def prepare(
@@ -31,10 +33,11 @@ def prepare(
 
 def _rewrite_all(graph: ir.Graph, opset: int) -> None:
     pending = list(graph)[::-1]
+    rewrites = [each for each in _REWRITES if each is not fuse or not has_replaced_rule(graph)]
     while pending:
         node = pending.pop()
         infer(node, opset)  # An earlier rewrite may have shown more of its inputs' shapes.
-        added = _rewrite(node, opset)
+        added = None if has_replaced_rule([node]) else _rewrite(node, rewrites, opset)
         if added is not None:
             pending += added[::-1]
             continue
@@ -47,8 +50,8 @@ def _rewrite_all(graph: ir.Graph, opset: int) -> None:
     editing.prune(graph)
 
 
-def _rewrite(node: ir.Node, opset: int) -> list[ir.Node] | None:
-    for choose in _REWRITES:
+def _rewrite(node: ir.Node, rewrites: Sequence[_Offer], opset: int) -> list[ir.Node] | None:
+    for choose in rewrites:
         if (build := choose(node)) is not None:
             with contextlib.suppress(UnsupportedError):  # Reported if a gradient reaches the node.
                 return editing.rewrite(node, build, opset)
@@ -124,7 +127,7 @@ def _producer(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
     return producer if producer is not None and producer.op_type in op_types else None
 
 
-_REWRITES: list[Callable[[ir.Node], editing.Rewrite | None]] = [
+_REWRITES: list[_Offer] = [
     straight_through,
     _inline_formula,
     _expand_for_later_outputs,

@@ -10,6 +10,7 @@ from onnxtrain.autodiff.driver import is_float
 from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.dims import dims_of
 from onnxtrain.graph.storage import Array, name_of
+from onnxtrain.losses.objectives import SHAPED_LIKE
 
 Names = str | Iterable[str]
 
@@ -44,12 +45,29 @@ def checked_inputs(given: Mapping[str, Any], inputs: Collection[ir.Value]) -> di
     return {name_of(value): _checked(given[name_of(value)], value) for value in inputs}
 
 
+def require_matching_truth(
+    inputs: Iterable[ir.Value], feeds: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> None:
+    """The graph would take any labels or target with the right number of elements."""
+    for value in inputs:
+        if SHAPED_LIKE in value.meta:
+            name, axis = value.meta[SHAPED_LIKE]
+            given, wanted = feeds[name_of(value)].shape, list(outputs[name].shape)
+            if axis is not None:
+                del wanted[axis]
+            if [n for n in given if n != 1] != [n for n in wanted if n != 1]:
+                raise OnnxTrainError(
+                    f'The input "{value.name}" must have shape {tuple(wanted)} to go with the '
+                    f'output "{name}", not {given}.'
+                )
+
+
 def checked_gradients(given: Mapping[str, Any], outputs: Mapping[str, Array]) -> dict[str, Array]:
     """`outputs` need only have the right shapes and types."""
     _require_known(given, outputs, "output")
     gradients = {}
     for name, gradient in given.items():
-        output = outputs[name]
+        output, gradient = outputs[name], _as_array(gradient, f'The gradient of "{name}"')
         if not np.issubdtype(output.dtype, np.floating):
             raise GradientError(f'The output "{name}" holds {output.dtype}, and takes no gradient.')
         if np.shape(gradient) != output.shape:
@@ -57,6 +75,8 @@ def checked_gradients(given: Mapping[str, Any], outputs: Mapping[str, Array]) ->
                 f'The gradient of "{name}" has shape {np.shape(gradient)}, but that output has '
                 f"shape {output.shape}."
             )
+        if not np.can_cast(gradient.dtype, output.dtype, "same_kind"):
+            raise OnnxTrainError(f'The gradient of "{name}" holds {gradient.dtype}, not numbers.')
         gradients[name] = np.asarray(gradient, output.dtype, order="C")
     return gradients
 
@@ -67,10 +87,18 @@ def _require_known(names: Iterable[str], known: Collection[str], kind: str) -> N
             raise OnnxTrainError(f'The model has no {kind} "{name}". {suggestion(name, known)}')
 
 
+def _as_array(given: Any, what: str) -> Array:
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise OnnxTrainError(f"{what} is not an array ({error}). Pass a NumPy array.") from error
+
+
 def _checked(given: Any, value: ir.Value) -> Any:
     if not isinstance(value.type, ir.TensorType):
         return given
-    array, dtype, dims = np.asarray(given), value.type.dtype.numpy(), dims_of(value)
+    array = _as_array(given, f'The input "{value.name}"')
+    dtype, dims = value.type.dtype.numpy(), dims_of(value)
     if not np.can_cast(array.dtype, dtype, "same_kind") or (
         dtype.kind in "iu" and not np.array_equal(array, array.astype(dtype))
     ):

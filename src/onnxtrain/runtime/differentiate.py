@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxtrain.arguments import explained
 from onnxtrain.autodiff.driver import require_tensors
 from onnxtrain.files import StrPath, write_json
 from onnxtrain.graph import storage
@@ -31,6 +32,7 @@ class Differentiated:
         write_json(Path(folder, "manifest.json"), self._manifest)
 
 
+@explained
 def differentiate(model: ModelLike, wrt: Names, *, outputs: Names | None = None) -> Differentiated:
     """Build the backward pass from the gradients of `outputs` to those of `wrt`.
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
+from onnxtrain.autodiff.registry import has_replaced_rule
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.losses.heads import isolate_heads
 from onnxtrain.passes import modes
@@ -41,7 +42,7 @@ class Mode:
         self.wrt = [value for value in graph.inputs if value.name in wrt]
         fed = [v for v in graph.inputs if v.name not in parameters or v.name in buffers]
         graph.outputs.extend(self.updates.values())
-        if compute.fuses:
+        if compute.fuses and not has_replaced_rule(graph):
             fuse_for_kernels(model, self.wrt)
         notices = isolate_heads(model, fed)
         self.program = Program(model, fed, list(graph.outputs), self.wrt, compute)
@@ -58,7 +59,8 @@ class Mode:
 
     def take_statistics(self, outputs: dict[str, Array], buffers: Mapping[str, Array]) -> None:
         """Move the running statistics out of the outputs, into those buffers that are given."""
-        for name, output in self.updates.items():
-            following = outputs.pop(name_of(output))
-            if name in buffers:
-                buffers[name][...] = following
+        following = {name: outputs.pop(name_of(value)) for name, value in self.updates.items()}
+        # NaN shows in the outputs. In a statistic it would stay for ever.
+        if all(np.isfinite(each).all() for each in following.values()):
+            for name in following.keys() & buffers.keys():
+                buffers[name][...] = following[name]

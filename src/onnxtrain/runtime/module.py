@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+from onnxtrain.arguments import explained
 from onnxtrain.arrays import clear
 from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError
@@ -24,6 +25,7 @@ from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.saved import Saved
 
 
+@explained
 class Module:
     """An ONNX model that can be trained. The model that it is made from is never modified.
 
@@ -72,7 +74,7 @@ class Module:
         self._network.hold()
         notices = self._network.tuning.notice(), *self._network.program(training=True).notices
         for notice in filter(None, notices):
-            warnings.warn(notice, stacklevel=2)
+            warnings.warn(notice, stacklevel=3)
         self.input_names = [name_of(value) for value in self._network.inputs]
         self.output_names = list(self._network.mode(training=True).output_names)
         self.training = True
@@ -119,11 +121,13 @@ class Module:
             if LOSS not in self.output_names:
                 raise OnnxTrainError("Pass the outputs' gradients, or give the module a `loss`.")
             output_gradients = {LOSS: saved.zeros(LOSS) + 1}
+        self._network.require_unchanged()
         found = saved.backward(output_gradients, self.parameters, self.gradients)
         return saved.gradients_of(self._upstream, found)
 
     def zero_grad(self) -> None:
         clear(self.gradients.values())
+        self._network.settle(keep=True)
 
     def train(self, mode: bool = True) -> Self:
         """In training mode dropout is on, and batch normalisation uses each batch's statistics."""

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds, flat_zeros
 from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array, set_contents, tensor_of
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.lora.tuning import Tuning
 from onnxtrain.passes import modes
 from onnxtrain.passes.prepare import prepare
 from onnxtrain.passes.widening import HALF
-from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up
+from onnxtrain.runtime.checks import checked_inputs, differentiable, look_up, require_matching_truth
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.mode import Mode
 from onnxtrain.runtime.program import Program
@@ -43,6 +44,9 @@ class Network:
     ) -> None:
         self.compute = compute or Compute()
         expose_weights(model)
+        stored = model.graph.initializers.values()
+        self._files = {*filter(None, (mapping.file_of(value.const_value) for value in stored))}
+        self._unsettled: dict[str, Array] | None = None
         statistics = modes.for_inference(model.graph)
         self.tuning = Tuning(model, trainable, lora)
         if trained := [name for name in statistics if name in self.tuning.weights]:
@@ -74,12 +78,26 @@ class Network:
 
     def feeds(self, inputs: Feeds, training: bool) -> Feeds:
         """All that the mode's program reads, but for the parameters."""
+        self.require_unchanged()
+        if training and self._unsettled is None:
+            self._unsettled = {name: array.copy() for name, array in self.buffers.items()}
         return self.mode(training).feeds(inputs, self.buffers, self._random)
+
+    def settle(self, *, keep: bool) -> None:
+        """Keep what the last batches did to the running statistics, or undo it."""
+        for name, before in (self._unsettled or {}).items() if not keep else ():
+            self.buffers[name][...] = before
+        self._unsettled = None
+
+    def require_unchanged(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
 
     def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
         feeds = self.feeds(checked_inputs(inputs, self.inputs), training)
         saved = Saved(self.program(training), feeds, self.parameters)
         outputs = saved.take_outputs()
+        require_matching_truth(self.inputs, feeds, outputs)
         self.mode(training).take_statistics(outputs, self.buffers)
         return outputs, saved
 
@@ -91,6 +109,7 @@ class Network:
 
     def deployed(self, parameters: Mapping[str, Array]) -> ir.Model:
         """The trained model in evaluation mode, without the loss."""
+        self.require_unchanged()
         model = self.tuning.deployed(parameters)
         for name, array in self.buffers.items():
             value = model.graph.initializers[name]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrain.arguments import explained
 from onnxtrain.graph.storage import Array, ModelLike, load, name_of, tensor_of
 from onnxtrain.runtime.checks import Names, as_names, checked_inputs
 from onnxtrain.runtime.differentiate import prepare_for
@@ -14,6 +15,7 @@ from onnxtrain.runtime.saved import Saved
 Pullback = Callable[[Mapping[str, Any]], dict[str, Array]]
 
 
+@explained
 def vjp(
     model: ModelLike, inputs: Mapping[str, Any], wrt: Names
 ) -> tuple[dict[str, Array], Pullback]:
@@ -34,6 +36,7 @@ def vjp(
     program.require_gradients(variables)
     saved = Saved(program, checked_inputs(inputs, fed), parameters)
 
+    @explained
     def pullback(output_gradients: Mapping[str, Any]) -> dict[str, Array]:
         sums = {name: np.zeros_like(array) for name, array in parameters.items()}
         found = sums | saved.backward(output_gradients, parameters, sums, again=True)

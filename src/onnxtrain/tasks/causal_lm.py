@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.arrays import Feeds
-from onnxtrain.data.corpus import Selection
+from onnxtrain.data.corpus import Progress, Selection
 from onnxtrain.data.dataset import Dataset
-from onnxtrain.data.examples import COLUMNS, question_of, tokenize
-from onnxtrain.data.records import tidy
-from onnxtrain.data.store import Progress
+from onnxtrain.data.examples import question_of
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export.report.findings import ANSWER_TOKENS, Findings
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.losses.cross_entropy import targets
+from onnxtrain.models import genai_tokens, merged_decoder
 from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.decoder_batches import Batcher
 from onnxtrain.models.decoder_graph import PLACES, DecoderGraph
@@ -43,18 +42,22 @@ class CausalLM(Task[Decoder, Row]):
         return Defaults(train="lora", lr=2e-4, lora_lr=2e-4, batch_size=8, max_length=2048)
 
     def read(self, files: list[Path], progress: Progress) -> Dataset:
-        reading, tokenizer = self.reading, self.model.tokenizer(self.reading.today)
-        if reading.label_column is not None:
+        if self.reading.label_column is not None:
             raise OnnxTrainError("A language model has no use for --label-column. Drop it.")
-        return Dataset(
-            files,
-            lambda fields: tokenize(fields, tokenizer, reading.text_column),
-            max_length=reading.max_length,
-            vocabulary=self.vocabulary,
-            skip_bad_rows=reading.skip_bad_rows,
-            columns=[tidy(reading.text_column)] if reading.text_column else COLUMNS,
-            progress=progress,
-        )
+        tokenizer = self.model.tokenizer(self.reading.today)
+        return Dataset(files, tokenizer, self.reading, self.vocabulary, progress)
+
+    def rows(self) -> tuple[Selection[Row], Selection[Row] | None]:
+        rows, tokenizer = super().rows(), self.model.tokenizer(self.reading.today)
+        if notice := genai_tokens.difference(self.model.folder, tokenizer, self._dataset.samples):
+            self.observer.notify(notice)
+        return rows
+
+    @property
+    def _dataset(self) -> Dataset:
+        dataset = self.corpus.train.dataset
+        assert isinstance(dataset, Dataset)
+        return dataset
 
     def first_row(self) -> dict[str, Any]:
         row, decode = self.corpus.train[0], self.model.tokenizer(self.reading.today).decode
@@ -68,8 +71,11 @@ class CausalLM(Task[Decoder, Row]):
     def build(self) -> Network:
         decoder, recipe = self.model, self.recipe
         self._graph = graph = DecoderGraph()
+        model = decoder.model()
+        if recipe.trainable or recipe.lora:
+            merged_decoder.require_shared_weights(model.graph, decoder.folder.graph)
         network = Network(
-            decoder.model(), recipe.trainable, recipe.lora, graph, (), recipe.seed, recipe.compute
+            model, recipe.trainable, recipe.lora, graph, (), recipe.seed, recipe.compute
         )
         self._caches = [name_of(value) for value in network.inputs if value.name in decoder.caches]
         self.padded_because = graph.padded_because
@@ -103,6 +109,7 @@ class CausalLM(Task[Decoder, Row]):
         return self._batcher.largest(most_tokens, self.recipe.batch_size, self.corpus.longest)
 
     def write(self, parameters: Mapping[str, Array], target: Path) -> None:
+        self.model.stop_at(self._dataset.stop_ids)
         self.model.write(self.network.deployed(parameters), target, self.vocabulary)
 
     def findings(self, tuned: ModelFolder, rows: Selection[Row]) -> Findings:

@@ -10,10 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
-from onnxtrain.data.corpus import Selection
+from onnxtrain.data.corpus import Progress, Selection
 from onnxtrain.data.labelled import Example, Labelled, text_in
-from onnxtrain.data.store import Progress
-from onnxtrain.data.tokenizer import encode
+from onnxtrain.data.tokenizer import encodable, encode
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export.report.findings import Findings
 from onnxtrain.graph import editing, storage
@@ -61,15 +60,8 @@ class Classify(Task[Encoder, Example]):
 
     def read(self, files: list[Path], progress: Progress) -> Labelled:
         reading, trains = self.reading, self.recipe.trainable or self.recipe.lora
-        return Labelled(
-            files,
-            self.model.tokenizer(reading.max_length),
-            text_column=reading.text_column,
-            label_column=reading.label_column,
-            classes=self._classes if trains else self._shipped_classes(),
-            skip_bad_rows=reading.skip_bad_rows,
-            progress=progress,
-        )
+        classes = self._classes if trains else self._shipped_classes()
+        return Labelled(files, self.model.tokenizer(reading.max_length), reading, classes, progress)
 
     def first_row(self) -> dict[str, Any]:
         row = self.corpus.train[0]
@@ -152,8 +144,8 @@ class Classify(Task[Encoder, Example]):
 
     def predict(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         tokenizer, classes = self.model.tokenizer(self.reading.max_length), self._shipped_classes()
-        column = self.reading.text_column
-        encodings = [encode(tokenizer, text_in(row, column), special=True) for row in rows]
+        texts = [encodable(text_in(row, self.reading.text_column)) for row in rows]
+        encodings = encode(tokenizer, texts, special=True)
         if cut := sum(bool(each.overflowing) for each in encodings):
             self.observer.notify(f"{cut} of the texts are cut to {self.reading.max_length} tokens.")
         examples = [Example(np.array(each.ids), classes[0]) for each in encodings]

@@ -11,8 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from onnxtrain.arrays import Feeds
-from onnxtrain.data.corpus import Corpus, Reading, Selection, Stored
-from onnxtrain.data.store import Progress
+from onnxtrain.data.corpus import Corpus, Progress, Reading, Selection, Stored
 from onnxtrain.export.report.findings import Findings, no_room_for
 from onnxtrain.graph.storage import Array
 from onnxtrain.lora.adapters import LoRA
@@ -115,6 +114,12 @@ class Task(abc.ABC, Generic[Model, Example]):
     @functools.cached_property
     def network(self) -> Network:
         return self.build()
+
+    def rows(self) -> tuple[Selection[Example], Selection[Example] | None]:
+        """To train on, and to validate on."""
+        train = self.corpus.train
+        assert self.network  # It may learn from the training rows what others may hold.
+        return train, self.corpus.valid
 
     def count(self, rows: Sequence[Example]) -> int:
         return len(rows)

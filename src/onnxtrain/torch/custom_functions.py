@@ -12,6 +12,8 @@ from torch.autograd.function import Function, FunctionCtx
 from onnxtrain.errors import OnnxTrainError
 
 _AGREEMENT = 1e-3
+_SCALES = ((1, 1), (1, 1e-6), (1, 1e6), (20, 1))
+"""Of the inputs and of the gradients, since a backward pass may clip either."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,10 @@ class _Sample:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def drawn(self) -> torch.Tensor:
+    def drawn(self, scale: float) -> torch.Tensor:
         if not self.dtype.is_floating_point:
             return torch.randint(2, self.shape).to(self.dtype)
-        return torch.randn(self.shape, dtype=self.dtype, requires_grad=True)
+        return (scale * torch.randn(self.shape, dtype=self.dtype)).requires_grad_()
 
 
 @contextlib.contextmanager
@@ -43,7 +45,7 @@ def traced_through() -> Iterator[None]:
     with mock.patch.object(Function, "apply", classmethod(apply)):
         yield
     for (function, _), samples in met.items():
-        if not _is_derivative(function, samples):
+        if not all(_is_derivative(function, samples, *scales) for scales in _SCALES):
             raise OnnxTrainError(f"{function.__name__}.backward is not its forward's derivative")
 
 
@@ -62,18 +64,18 @@ def _forward(function: Any, arguments: Sequence[Any]) -> Any:
     return function.forward(context, *arguments)
 
 
-def _is_derivative(function: Any, samples: Sequence[Any]) -> bool:
+def _is_derivative(function: Any, samples: Sequence[Any], size: float, pull: float) -> bool:
     def gradients(call: Any) -> list[torch.Tensor]:
         torch.default_generator.manual_seed(0)
-        arguments = [each.drawn() if isinstance(each, _Sample) else each for each in samples]
+        arguments = [each.drawn(size) if isinstance(each, _Sample) else each for each in samples]
         leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
         results = call([a.clone() if isinstance(a, torch.Tensor) else a for a in arguments])
         total = sum((leaf.sum() * 0 for leaf in leaves), torch.zeros(()))
         for result in results if isinstance(results, tuple) else [results]:
             if isinstance(result, torch.Tensor) and result.is_floating_point():
-                total = total + (result * torch.randn_like(result)).sum()
+                total = total + (result * pull * torch.randn_like(result)).sum()
         found = torch.autograd.grad(total, leaves) if leaves else ()
-        return [each.nan_to_num(0, 0, 0) for each in found]
+        return [each.nan_to_num(0, 0, 0).double() for each in found]
 
     with torch.random.fork_rng(devices=()):
         own = gradients(lambda arguments: function.apply(*arguments))

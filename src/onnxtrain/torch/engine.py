@@ -7,28 +7,27 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.graph.storage import Array
-from onnxtrain.passes.modes import SEEDS
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.devices import device_named
-from onnxtrain.torch import borrowing, trees
-from onnxtrain.torch.assumptions import details_of, settings_of
+from onnxtrain.torch import borrowing, trees, verification
 from onnxtrain.torch.debugging import DebugOptions, LogLevel, save_export
-from onnxtrain.torch.export import Call, Export, export, path_of
-from onnxtrain.torch.function import Pass, array_of
-from onnxtrain.torch.meta_copy import HALF, widened
+from onnxtrain.torch.eager import fill_caches
+from onnxtrain.torch.execution import execute
+from onnxtrain.torch.export import Call, Export, WriteError, export, path_of
+from onnxtrain.torch.meta_copy import widened
+from onnxtrain.torch.state import State, settings_of
 from onnxtrain.torch.steps import Steps
+from onnxtrain.torch.verification import Verifier
 
 Ran = Literal["onnxruntime", "pytorch"]
 POLICY = "ORTMODULE_FALLBACK_POLICY"
@@ -42,12 +41,16 @@ class _Variant:
 
     kind: object
     export: Export | None
-    details: object = None
+    facts: object = None
+    verifier: Verifier | None = None
     steps: dict[object, Steps] = field(default_factory=dict)
 
 
 class Engine:
-    """`call` takes a module and the arguments. By default it calls the one with the others."""
+    """`call` takes a module and the arguments. By default it calls the one with the others.
+
+    `reads` gives whatever else `call` depends on.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,9 @@ class Engine:
         device: str | Sequence[str] | None = None,
         precision: Precision | None = None,
         call: Call = lambda module, /, *arguments, **keywords: module(*arguments, **keywords),
+        reads: Callable[[], object] = lambda: None,
     ) -> None:
+        self._reads = reads
         self._module, self._options, self._call = module, options, call
         self._devices = None if device is None else Compute.named(device, "fp32").devices
         self._precision = precision
@@ -100,37 +105,44 @@ class Engine:
             tensors, skeleton = trees.flatten((arguments, dict(sorted(keywords.items()))))
             variant = self._variant(tensors, skeleton)
             steps = variant.export and self._steps(variant, variant.export, tensors)
+            if steps and variant.verifier:
+                variant.verifier.verify(tensors, steps)
         except Exception as error:  # The exporter's errors share no narrower base.
             self._fall_back(error)
             if variant is not None:
-                variant.export = None
+                variant.export = variant.verifier = None
         if variant is None or variant.export is None or not steps:
             self.ran = "pytorch"
             with borrowing.replaced(self._module, _call_impl=self._module.forward):  # No hooks.
                 return self._call(self._module, *arguments, **keywords)
         self.ran = "onnxruntime"
-        return trees.rebuild(variant.export.skeleton, self._execute(variant.export, steps, tensors))
+        made = execute(self._module, variant.export, steps, tensors, recomputes=self._recomputes())
+        return trees.rebuild(variant.export.skeleton, made)
 
     def _variant(self, tensors: list[Tensor], skeleton: trees.Skeleton) -> _Variant:
-        forms = [(tensor.dim(), widened(tensor.dtype)) for tensor in tensors]
-        kind = skeleton, forms, settings_of(self._module)
-        details = details_of(self._module)
+        kind, facts = self._kind(tensors, skeleton), None
         for each in self._variants:
-            if each.kind == kind and (
-                each.export is None or (each.details == details and each.export.fits(tensors))
-            ):
+            if each.kind != kind:
+                continue
+            facts = facts or (each.export and self._facts())
+            if each.export is None or (each.facts == facts and each.export.fits(tensors)):
                 self._variants.remove(each)
                 self._variants.insert(0, each)
                 return each
         began, variant = time.perf_counter(), _Variant(kind, None)
         self._variants[:] = [variant, *self._variants[: _KEPT_EXPORTS - 1]]
         try:
-            variant.export = export(self._module, self._call, tensors, skeleton)
+            variant.export = self._export(tensors, skeleton)
         except BaseException as error:
             if _is_strict() or not isinstance(error, Exception):
                 self._variants.remove(variant)
             raise
-        variant.details = details_of(self._module)  # The trace may fill in a configuration.
+        # A first call may fill in a configuration or a cache.
+        variant.kind, variant.facts = self._kind(tensors, skeleton), self._facts()
+        if because := verification.obstacle(self._module):
+            self._warn_once(f"The export is not checked against PyTorch, because {because}.")
+        else:
+            variant.verifier = Verifier(self._module, self._call, variant.export, skeleton)
         gc.collect()  # The trace is large, and full of cycles.
         self.exports += 1
         save_export(self._options, variant.export.model, self.exports)
@@ -141,11 +153,28 @@ class Engine:
         if self.exports == _KEPT_EXPORTS + 1:
             warnings.warn(
                 f"The module has been exported {self.exports} times. A Python value among its "
-                "arguments or attributes keeps changing, or its code depends on a size. Pass "
-                "such a value as a tensor.",
+                "arguments, attributes or globals keeps changing, or its code depends on a size. "
+                "Pass such a value as a tensor.",
                 stacklevel=2,
             )
         return variant
+
+    def _kind(self, tensors: list[Tensor], skeleton: trees.Skeleton) -> object:
+        forms = [(tensor.dim(), widened(tensor.dtype)) for tensor in tensors]
+        return skeleton, forms, settings_of(self._module)
+
+    def _facts(self) -> dict[str, object]:
+        return State(self._module, self._reads(), by_contents=True).facts
+
+    def _export(self, tensors: list[Tensor], skeleton: trees.Skeleton) -> Export:
+        self._facts()  # It refuses what cannot be compared.
+        try:
+            return export(self._module, self._call, tensors, skeleton)
+        except Exception as error:
+            writes = any(isinstance(each, WriteError) for each in (error, error.__cause__))
+            if not (writes and fill_caches(self._module, self._call, tensors, skeleton)):
+                raise
+        return export(self._module, self._call, tensors, skeleton)
 
     def _steps(self, variant: _Variant, exported: Export, tensors: list[Tensor]) -> Steps:
         named = dict(self._module.named_parameters(remove_duplicate=False))
@@ -178,54 +207,6 @@ class Engine:
         )
         return self._recompute or any(asked)
 
-    def _execute(self, exported: Export, steps: Steps, tensors: list[Tensor]) -> list[Tensor]:
-        module, learns = self._module, torch.is_grad_enabled()
-        live: dict[str, Tensor] = {}
-        plain: dict[str, Array] = {}
-        for name, tensor in zip(exported.arguments, tensors, strict=True):
-            if learns and tensor.requires_grad:
-                live[name] = tensor
-            else:  # A copy, since the caller may reuse its tensor before the backward pass.
-                plain[name] = np.array(array_of(tensor))
-        for name in exported.buffers:
-            array = array_of(module.get_buffer(path_of(name)))
-            plain[name] = array.copy() if path_of(name) in exported.updates else array
-        if steps.dropouts:
-            plain[SEEDS] = torch.randint(
-                -(2**31), 2**31, [steps.dropouts], dtype=torch.int32
-            ).numpy()
-        results, recomputes = {*exported.results, *exported.updates.values()}, self._recomputes()
-        last_reader = {name: step for step in steps.stages for name in step.input_names}
-        for step in steps.stages:
-            constants = {name: plain[name] for name in step.input_names if name in plain}
-            outputs = [n for n in step.output_names if learns and n in steps.differentiable]
-            run = Pass(
-                step, constants, outputs, results, steps.tied, recomputes and step.repeatable
-            )
-            made = self._run_step(run, {n: live[n] for n in step.input_names if n in live})
-            for name in step.input_names:
-                if last_reader[name] is step and name not in results:
-                    (live if name in live else plain).pop(name)
-            live |= zip(outputs, made, strict=True)
-            plain |= run.plain
-        for path, name in exported.updates.items():
-            with torch.no_grad():
-                new = live[name] if name in live else torch.from_numpy(plain[name])
-                module.get_buffer(path).copy_(new)
-        like = next(iter([*module.parameters(), *tensors]), torch.empty(()))
-        found = [live[n] if n in live else torch.from_numpy(plain[n]) for n in exported.results]
-        return [_as_the_modules(tensor, like) for tensor in found]
-
-    def _run_step(self, run: Pass, entering: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        paths = {name: path_of(name) for name in run.step.parameter_names}
-
-        def work(*tensors: Tensor) -> tuple[Tensor, ...]:
-            parameters = {name: self._module.get_parameter(path) for name, path in paths.items()}
-            return run.run(dict(zip(entering, tensors, strict=True)) | parameters)
-
-        lenders = borrowing.lenders(self._module, paths.values())
-        return borrowing.through(lenders, work, *entering.values())
-
     def _fall_back(self, error: Exception) -> None:
         cause = f"{type(self._module).__name__} cannot run on onnxruntime: {_cause_of(error)}"
         if _is_strict():
@@ -239,12 +220,6 @@ class Engine:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
         return is_new
-
-
-def _as_the_modules(result: Tensor, parameter: Tensor) -> Tensor:
-    """On the module's device, and in its half precision unless it is a loss."""
-    narrows = parameter.dtype in HALF and result.dtype == torch.float32 and result.dim()
-    return result.to(parameter.device, parameter.dtype if narrows else result.dtype)
 
 
 def _is_strict() -> bool:

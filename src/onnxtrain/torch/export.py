@@ -18,8 +18,9 @@ from onnxtrain.graph import editing
 from onnxtrain.graph.storage import name_of
 from onnxtrain.graph.walk import before_copies
 from onnxtrain.torch import custom_functions, tracing, trees
-from onnxtrain.torch.assumptions import Writes, version_of
 from onnxtrain.torch.meta_copy import meta_copy_of, widened
+from onnxtrain.torch.state import State, version_of
+from onnxtrain.torch.translations import TRANSLATIONS
 
 Call = Callable[..., Any]
 """Takes the module, and then the arguments."""
@@ -27,6 +28,10 @@ Call = Callable[..., Any]
 _OPSET = 21
 _ROWS = 3
 _PREFIX = "module."
+
+
+class WriteError(OnnxTrainError):
+    """The call leaves something behind that a graph would not."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class _Flat(torch.nn.Module):
 
         # A closure, because the exporter puts attributes back as they were.
         def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            given, writes = trees.rebuild(skeleton, tensors), Writes(module)
+            given, before = trees.rebuild(skeleton, tensors), State(module, by_contents=False)
             versions = [tensor._version for tensor in tensors]
             with tracing.for_training():
                 results, shape = trees.flatten(call(module, *given[0], **given[1]))
@@ -62,8 +67,8 @@ class _Flat(torch.nn.Module):
             is_same = structure == skeleton and all(map(operator.is_, left, tensors))
             if not is_same or versions != [tensor._version for tensor in tensors]:
                 raise OnnxTrainError("`forward` changes its arguments, as it does to fill a cache")
-            if changed := writes.first():
-                raise OnnxTrainError(f"`forward` changes {changed}, which is not a buffer")
+            if changed := before.first_change(State(module, by_contents=False)):
+                raise WriteError(f"`forward` changes {changed}, which is not a buffer")
             found.append(shape)
             return [*results, *(buffer.clone() for buffer in module.buffers())]
 
@@ -85,7 +90,11 @@ def export(
 
     def attempt(sizes: Sequence[Sequence[int]], fixes_ones: bool) -> Export:
         samples = tuple(map(_sample, sizes, (tensor.dtype for tensor in tensors)))
-        return _export(meta_copy_of(module), call, samples, skeleton, fixes_ones)
+        before = State(module, by_contents=False, undoable=True)
+        try:
+            return _export(meta_copy_of(module), call, samples, skeleton, fixes_ones)
+        finally:
+            before.restore()  # The copy shares the objects in its attributes, and all globals.
 
     with contextlib.suppress(Exception):  # The second attempt shows any true fault.
         if hopeful and (found := attempt(hopeful, fixes_ones=False)).fits(tensors):
@@ -113,10 +122,10 @@ def _export(
     with _as_in_a_plain_script(), shape_options.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         with custom_functions.traced_through():
             traced = torch.export.export(flat, samples, dynamic_shapes=(sizes,) if sizes else None)
-        fits = _guard(traced)
         options: Any = {"opset_version": _OPSET, "optimize": False, "verbose": False}
-        program = torch.onnx.export(traced, **options)
+        program = torch.onnx.export(traced, custom_translation_table=TRANSLATIONS, **options)
         assert program is not None
+        fits = _guard(traced)  # Only now, since taking operators apart may fix more sizes.
         if changed := program.exported_program.graph_signature.parameters_to_mutate:  # type: ignore[union-attr]
             raise OnnxTrainError(f"`forward` changes the parameter {next(iter(changed.values()))}")
         graph = program.model.graph

@@ -17,18 +17,24 @@ _BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 
 
 def meta_copy_of(root: Module) -> Module:
-    """Half-precision tensors become float32. The root's own hooks run outside the graph."""
+    """Half-precision tensors become float32."""
+
+    def blank(original: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+        # Its memory is never touched, and so never taken.
+        empty = torch.empty(shape_of(original), dtype=widened(original.dtype))
+        return Parameter(empty, requires_grad=empty.is_floating_point()) if is_parameter else empty
+
+    return copy_of(root, blank)
+
+
+def copy_of(root: Module, stand_in: Callable[[torch.Tensor, bool], torch.Tensor]) -> Module:
+    """`stand_in` replaces each parameter and buffer. The root's own hooks are left out."""
     made: dict[int, Any] = {}
     submodules = set(map(id, root.modules()))
 
     def tensor(original: torch.Tensor | None, *, is_parameter: bool) -> Any:
         if original is not None and id(original) not in made:
-            dtype = widened(original.dtype)
-            if is_parameter:  # Its memory is never touched, and so never taken.
-                blank = torch.empty(shape_of(original), dtype=dtype)
-                made[id(original)] = Parameter(blank, requires_grad=dtype.is_floating_point)
-            else:
-                made[id(original)] = torch.empty(original.shape, dtype=dtype)
+            made[id(original)] = stand_in(original, is_parameter)
         return None if original is None else made[id(original)]
 
     def attribute(value: Any) -> Any:
@@ -50,9 +56,9 @@ def meta_copy_of(root: Module) -> Module:
         meta_copy = made[id(original)] = kind.__new__(kind)
         own = meta_copy.__dict__
         own.update({name: attribute(value) for name, value in vars(original).items()})
-        parameters, buffers = original._parameters.items(), original._buffers.items()
+        parameters, kept = original._parameters.items(), original._buffers.items()
         own["_parameters"] = {name: tensor(each, is_parameter=True) for name, each in parameters}
-        own["_buffers"] = {name: tensor(each, is_parameter=False) for name, each in buffers}
+        own["_buffers"] = {name: tensor(each, is_parameter=False) for name, each in kept}
         own["_modules"] = {name: module(each) for name, each in original._modules.items()}
         _keep_own_hooks(meta_copy, is_root=original is root)
         if own.get("gradient_checkpointing") is True:  # Stages are recomputed instead.

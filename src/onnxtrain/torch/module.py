@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 
+from onnxtrain.arguments import explained
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.torch.debugging import DebugOptions
 from onnxtrain.torch.engine import Engine, Ran
@@ -20,6 +21,7 @@ class ORTModule(torch.nn.Module):
         device: As for `onnxtrain.Module`. The default is where the parameters lie.
     """
 
+    @explained
     def __init__(
         self,
         module: torch.nn.Module,

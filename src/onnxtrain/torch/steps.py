@@ -26,6 +26,7 @@ class Steps:
     def __init__(
         self, exported: Export, wanted: Collection[str], least: int, compute: Compute
     ) -> None:
+        self.wanted, self.compute = wanted, compute
         model = prepare(exported.model, shapes=_vouched_shapes(exported))
         model.meta["origin"] = "The module"
         for node in [node for node in model.graph if operator_of(node) == SUMMED_LOSS]:

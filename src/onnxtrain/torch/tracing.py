@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.nn import functional
+from torch.nn import _reduction, functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -21,14 +21,17 @@ from onnxtrain.graph.walk import DETACH, INTERNAL
 SUMMED_LOSS = f"{INTERNAL}.SummedLoss"
 """Cross entropy over rows of logits, with the attributes `ignored` and `smoothing`."""
 _IGNORED = -(2**31)
+_HIDDEN_WRITE = "`forward` writes to a tensor unseen by autograd, by `.data`, `detach` or `no_grad`"
 
 
 @contextlib.contextmanager
 def for_training() -> Iterator[None]:
     # A mode does not see the call inside `multi_head_attention_forward`.
     attention = mock.patch.object(functional, "scaled_dot_product_attention", _attention)
-    with attention, _Training(), _no_outside_draws():
+    with attention, _Training() as mode, _no_outside_draws():
         yield
+    if any(copy._version != version for copy, version in mode.detached):
+        raise OnnxTrainError(_HIDDEN_WRITE)
 
 
 @contextlib.contextmanager
@@ -46,14 +49,29 @@ def _no_outside_draws() -> Iterator[None]:
 
 
 class _Training(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.detached: list[tuple[Tensor, int]] = []
+        """With their versions. They are copies here, and in PyTorch the original's memory."""
+
+    def _detach(self, x: Tensor) -> Tensor:
+        copy = _stopped(x)
+        if x.requires_grad:
+            self.detached.append((copy, copy._version))
+        return copy
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        reads_only = name != "__get__" and not name.startswith(("__i", "__set"))
-        if not torch.is_grad_enabled() and reads_only and (name[-1:] != "_" or name[-2:] == "__"):
-            args, kwargs = tree_map_only(Tensor, _stopped, (args, kwargs))
-        elif reads_only and _REPLACED.get(func) is not _stopped:
+        if func in _DETACHING:
+            return self._detach(*args, **kwargs)
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise OnnxTrainError(_HIDDEN_WRITE)
+        is_plain = name not in ("__get__", "__set__", "requires_grad_")
+        if not torch.is_grad_enabled() and is_plain:
+            args, kwargs = tree_map_only(Tensor, self._detach, (args, kwargs))
+        elif is_plain:
             tree_map_only(Tensor, _require_traced, (args, kwargs))
         if func in _REFUSED:
             raise OnnxTrainError(f"`{name}` changes a gradient in a way that cannot be exported")
@@ -80,6 +98,30 @@ def _node(operator: str, inputs: list[Tensor], shape: Any, **attributes: Any) ->
 def _stopped(x: Tensor) -> Tensor:
     """The exporter writes `detach` as an identity, through which a gradient would pass."""
     return _node(DETACH, [x.detach()], x.shape) if x.requires_grad else x.detach()
+
+
+def _binary_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """The exporter's own form takes the logarithm of a sigmoid that has rounded to zero."""
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce, emit_warning=False)
+    if_true = target * functional.logsigmoid(logits)
+    if_true = if_true if pos_weight is None else if_true * pos_weight
+    losses = -if_true - (1 - target) * functional.logsigmoid(-logits)
+    losses = losses if weight is None else losses * weight
+    return {"mean": losses.mean, "sum": losses.sum, "none": losses.clone}[reduction]()
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    """The exporter's own form overflows."""
+    return torch.stack(torch.broadcast_tensors(a, b)).logsumexp(0)
 
 
 def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
@@ -210,7 +252,8 @@ def _cross_entropy(
 
 
 _REPLACED: dict[Any, Callable[..., Tensor | None]] = {
-    **dict.fromkeys((Tensor.detach, torch.detach, Tensor.data.__get__), _stopped),  # type: ignore[attr-defined]
+    **dict.fromkeys((torch.logaddexp, Tensor.logaddexp), _log_add_exp),
+    functional.binary_cross_entropy_with_logits: _binary_cross_entropy,
     Tensor.contiguous: _contiguous,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     functional.embedding: _embedding,
@@ -220,5 +263,6 @@ _REPLACED: dict[Any, Callable[..., Tensor | None]] = {
     functional.scaled_dot_product_attention: _attention,
     functional.cross_entropy: _cross_entropy,
 }
+_DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _REFUSED = {Tensor.register_hook, Tensor.detach_, Tensor.backward, torch.autograd.grad}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}

@@ -42,7 +42,9 @@ class Checkpoint:
 
 
 def require_shapes(stored: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> None:
-    if shapes != {name: array.shape for name, array in stored.items()}:
+    # The first release gave a merged decoder's second branch adapters that were never trained.
+    used = {name: a.shape for name, a in stored.items() if name in shapes or ".lora_" not in name}
+    if shapes != used:
         raise OnnxTrainError("The checkpoint holds other weights than this run trains.")
 
 

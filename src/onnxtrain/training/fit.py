@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from onnxtrain.arguments import explained
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.losses.cross_entropy import LOSS
 from onnxtrain.runtime.module import Module
 from onnxtrain.training.optimizers import SGD, AdamW, clip_grad_norm
 
 
+@explained
 def fit(
     module: Module,
     batches: Iterable[Mapping[str, Any] | Sequence[Any]],
@@ -38,7 +40,7 @@ def fit(
             losses.append(float(outputs[LOSS].sum()))
     module.zero_grad()
     if skipped:
-        warnings.warn(f"fp16 overflowed in {skipped} steps, which were skipped.", stacklevel=2)
+        warnings.warn(f"fp16 overflowed in {skipped} steps, which were skipped.", stacklevel=3)
     return losses
 
 

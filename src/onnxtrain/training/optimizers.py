@@ -9,12 +9,13 @@ from typing import Protocol
 
 import numpy as np
 
+from onnxtrain.arguments import explained
 from onnxtrain.arrays import flat_zeros, in_chunks
 from onnxtrain.errors import GradientError, OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
 from onnxtrain.ops import adamw
-from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.module import Module, network_of
+from onnxtrain.runtime.network import Network
 
 
 class Trainable(Protocol):
@@ -25,6 +26,7 @@ class Trainable(Protocol):
     def gradients(self) -> dict[str, Array]: ...
 
 
+@explained
 class Optimizer(abc.ABC):
     def __init__(
         self,
@@ -47,10 +49,14 @@ class Optimizer(abc.ABC):
                 f'`lr_scales` names "{name}", which is not a parameter. '
                 f"{suggestion(name, module.parameters)}"
             )
+        for name, factor in self._scales.items():
+            if not 0 <= factor < math.inf:
+                raise OnnxTrainError(f'`lr_scales` gives "{name}" {factor}. Make it 0 or more.')
         self.lr = lr
-        self._scale: LossScale | None = getattr(module, "scale", None)
-        if isinstance(module, Module):
-            self._scale = network_of(module).compute.scale
+        self._network: Network | None = (
+            network_of(module) if isinstance(module, Module) else getattr(module, "network", None)
+        )
+        self._scale = self._network.compute.scale if self._network else None
         self._module, self._slots, self._steps = module, slots, 0
         self._state = {
             f"{name}/{slot}": zeros
@@ -74,6 +80,8 @@ class Optimizer(abc.ABC):
     def _step_if(self, finite: bool) -> bool:
         parameters, gradients = self._module.parameters, self._module.gradients
         _make_contiguous(parameters)
+        if self._network:  # A refused batch leaves no trace.
+            self._network.settle(keep=finite or self._scale is not None)
         if self._scale:
             self._scale.update(overflowed=not finite)
         elif not finite:
@@ -113,6 +121,7 @@ class Optimizer(abc.ABC):
     def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None: ...
 
 
+@explained
 class AdamW(Optimizer):
     """Adam with decoupled weight decay. `lr` is a number, or a `Schedule` or other function."""
 
@@ -138,6 +147,7 @@ class AdamW(Optimizer):
         adamw.update(k, parameter, gradient, *state)
 
 
+@explained
 class SGD(Optimizer):
     """Gradient descent with optional momentum. `lr` is as for `AdamW`."""
 
@@ -170,6 +180,7 @@ def step_by_norm(optimizer: Optimizer, norm: float) -> tuple[bool, float]:
     return optimizer._step_if(math.isfinite(norm)), lr
 
 
+@explained
 def clip_grad_norm(module: Trainable, max_norm: float) -> float:
     """Scale all gradients so that their joint norm is at most `max_norm`. Returns the old norm."""
     if not max_norm > 0:

@@ -7,14 +7,15 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import filelock
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import new_file, read_versioned, typed, write_json
+from onnxtrain.files import NewerFormatError, new_file, read_versioned, typed, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds `revision` and the setting `encoding`, and its rows may be read differently."""
 
 
 class _Description(TypedDict):
@@ -24,6 +25,7 @@ class _Description(TypedDict):
     base: str
     fingerprints: dict[str, str | None]
     slice_tokens: int
+    revision: NotRequired[str | None]
 
 
 class RunFolder:
@@ -54,6 +56,8 @@ class RunFolder:
         return description
 
     def require_usable(self, *, may_exist: bool) -> None:
+        if self.exists:
+            self._require_our_own()
         if self.exists and not may_exist:
             raise OnnxTrainError(
                 f"{self.path} already holds a run. Pass --resume to continue it or --overwrite "
@@ -63,6 +67,17 @@ class RunFolder:
             raise OnnxTrainError(
                 f"{self.path} is neither empty nor a run. Choose a new or empty --output."
             )
+
+    def _require_our_own(self) -> None:
+        try:
+            self.describe()
+        except NewerFormatError:
+            raise
+        except OnnxTrainError as error:
+            raise OnnxTrainError(
+                f"{error}\n{self.path} may be another program's, so it is left as it is. "
+                "Choose another --output, or remove the folder yourself."
+            ) from error
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -77,7 +92,7 @@ class RunFolder:
             yield
 
     def clear(self) -> None:
-        for folder in (self.checkpoints, self.model, self.events):
+        for folder in (self.model, self.checkpoints, self.events):
             if folder.exists():
                 shutil.rmtree(folder)
         self.report.unlink(missing_ok=True)

@@ -4,10 +4,12 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import get_args
 
+from onnxtrain.arguments import explained
 from onnxtrain.choices import ScheduleKind
 from onnxtrain.errors import OnnxTrainError
 
 
+@explained
 @dataclass(frozen=True)
 class Schedule:
     """Rises to `lr` over `warmup` updates, then stays, or falls towards zero at `steps`.

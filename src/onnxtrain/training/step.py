@@ -10,6 +10,7 @@ rows or stages, and who holds which parameters.
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -70,11 +71,19 @@ class Strategy:
         self.learner, self.network = learner, learner.network
         self._place()
 
-    def step(self, optimizer: AdamW, rows: Sequence[Any], number: int) -> dict[str, Any]:
+    def step(
+        self,
+        optimizer: AdamW,
+        rows: Sequence[Any],
+        number: int,
+        abandonable: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> dict[str, Any]:
         """Make the update with this `number` from a batch. Returns its line of the log."""
         began = time.perf_counter()
         clear(self.gradients.values())
-        loss = self.accumulate(rows, number - 1)
+        with abandonable():  # So far only gradients change.
+            loss = self.accumulate(rows, number - 1)
+        self.network.require_unchanged()
         norm = math.sqrt(self.from_all([squared_norm(self._counted())]).sum())
         limit_norm(self.gradients, norm, MAX_GRAD_NORM)
         scale = {"loss_scale": self.scale.value} if self.scale else {}

@@ -71,7 +71,11 @@ class ORTTrainer(Trainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if self._engines is None or self._engines.model is not model:
             self._engines = _Engines(
-                model, self._debug_options(), self._loss_inside, self._precision()
+                model,
+                self._debug_options(),
+                self._precision(),
+                self._loss_inside,
+                lambda: self.compute_loss_func,
             )
         engines = self._engines
         engines.last = engines.with_loss if with_loss else engines.plain
@@ -80,7 +84,11 @@ class ORTTrainer(Trainer):
 
     def _precision(self) -> Precision | None:
         """Accelerate turns autocast on only inside the `forward` that the runtime replaces."""
-        return "fp16" if self.args.fp16 else "bf16" if self.args.bf16 else None
+        accelerator = self.accelerator  # It also follows ACCELERATE_MIXED_PRECISION.
+        asked = accelerator.mixed_precision if accelerator.native_amp else None
+        if self.args.fp16 or asked == "fp16":
+            return "fp16"
+        return "bf16" if self.args.bf16 or asked == "bf16" else None
 
     def _debug_options(self) -> DebugOptions:
         args: Any = self.args
@@ -109,12 +117,17 @@ class ORTSeq2SeqTrainer(ORTTrainer, Seq2SeqTrainer):
 
 class _Engines:
     def __init__(
-        self, model: torch.nn.Module, options: DebugOptions, loss: Any, precision: Precision | None
+        self,
+        model: torch.nn.Module,
+        options: DebugOptions,
+        precision: Precision | None,
+        loss: Any,
+        reads: Any,
     ) -> None:
         self.model = model
         self.last = self.plain = Engine(model, options, precision=precision)
         named = dataclasses.replace(options, onnx_prefix=f"{options.onnx_prefix or 'export'}_loss")
-        self.with_loss = Engine(model, named, precision=precision, call=loss)
+        self.with_loss = Engine(model, named, precision=precision, call=loss, reads=reads)
 
 
 @dataclass

@@ -54,6 +54,23 @@ def why_constant(value: ir.Value, uses: Sequence[Use]) -> str | None:
     return _why_no_layer_owns(value, uses)
 
 
+def may_be_fixed(value: ir.Value, uses: Sequence[Use]) -> bool:
+    """Whether a tensor that passes for a weight could as well be a table that must not change."""
+    tensor, metadata = tensor_of(value), value.metadata_props
+    is_recorded = exporter_metadata.KIND in metadata or exporter_metadata.FOLDED_FROM in metadata
+    if is_recorded or tensor.size < 2 or _LEARNED.search(name_of(value)):
+        return False
+    if not any(exporter_metadata.layer_role(*use) or _is_bias(*use) for use in uses):
+        return True
+    if len(tensor.shape) < 2:
+        return False
+    # A layer may hold a filter or a transform. Learned numbers are seldom repeated.
+    corner = tensor.numpy().reshape(tensor.shape[0], -1)[:_SAMPLE, :_SAMPLE].astype(np.float64)
+    is_symmetric = len(corner) > 2 and np.array_equal(corner, corner.T)
+    kinds = len(np.unique(corner))
+    return kinds > 1 and (is_symmetric or kinds <= corner.size / 8)
+
+
 def _why_no_layer_owns(value: ir.Value, uses: Sequence[Use]) -> str | None:
     """For an operand of plain arithmetic, where only its name and place can tell."""
     name, size = name_of(value), tensor_of(value).size

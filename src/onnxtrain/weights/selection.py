@@ -3,20 +3,19 @@
 import fnmatch
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxtrain.autodiff.driver import is_float
-from onnxtrain.autodiff.registry import PIECEWISE_CONSTANT
+from onnxtrain.autodiff.registry import is_flat
 from onnxtrain.errors import OnnxTrainError, suggestion
 from onnxtrain.graph.editing import prune
 from onnxtrain.graph.normalise import lift_constants
 from onnxtrain.graph.storage import name_of, tensor_of
 from onnxtrain.graph.traits import Trait, description_of, has
-from onnxtrain.graph.walk import operator_of
-from onnxtrain.weights.constants import Use, why_constant
+from onnxtrain.weights.constants import Use, may_be_fixed, why_constant
 from onnxtrain.weights.duplicates import separate_duplicates
 from onnxtrain.weights.exporter_metadata import scope_of
 from onnxtrain.weights.naming import HEADS, NAME, readable_name
@@ -69,6 +68,16 @@ def constants_of(graph: ir.Graph) -> dict[Weight, str]:
         for value, uses, reason in _stored(graph)
         if reason is not None
     }
+
+
+def doubtful(weights: Iterable[Weight]) -> list[Weight]:
+    """Those that the file gives no good reason to take for weights."""
+    return [
+        weight
+        for weight in weights
+        if not weight.is_quantized and NAME not in weight.value.metadata_props
+        if may_be_fixed(weight.value, list(_real_uses(weight.value)))
+    ]
 
 
 def choose(
@@ -181,9 +190,7 @@ def _real_uses(value: ir.Value) -> Iterator[Use]:
 
 
 def _is_operand(node: ir.Node, index: int) -> bool:
-    return (
-        operator_of(node) not in PIECEWISE_CONSTANT and index not in description_of(node).settings
-    )
+    return not is_flat(node) and index not in description_of(node).settings
 
 
 def _unused(name: str, taken: set[str]) -> str:

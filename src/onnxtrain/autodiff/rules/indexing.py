@@ -88,6 +88,7 @@ def slice_(node: Node, dy: Tensor) -> Gradients:
     if axes is None and starts.dims is not None and isinstance(starts.dims[0], int):
         axes = builder.constant(range(starts.dims[0]), starts.dtype)
     if axes and axes.known is not None and (steps is None or _all_ones(steps)):
+        axes = builder.constant(axes.known, INT64)
         first, length = starts.cast(INT64), x.shape.op("Gather", axes)
         before = (first < 0).where(first + length, first).op("Max", 0).op("Min", length)
         after = length - before - node.output.shape.op("Gather", axes)
