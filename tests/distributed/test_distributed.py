@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,17 +16,16 @@ import onnx
 import pytest
 import ranks
 import tools
+import torch
 from graphs import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from language import read_log
 
 from onnxtrain import machine
+from onnxtrain.distributed import launch
 from onnxtrain.distributed.ranks import divide
 from tests.tasks.test_classify import TEXTS, export
-import torch
-from concurrent.futures import ThreadPoolExecutor
-from onnxtrain.distributed import launch
 
 MODES = ["data", "zero3", "pipeline"]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # The exporter's warnings.

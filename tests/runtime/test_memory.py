@@ -144,6 +144,16 @@ def test_units(text, size):
             },
         ),
         (
+            "0::/ours",
+            {
+                "ours/memory.max": 2000 * MB,
+                "ours/memory.high": 900 * MB,
+                "ours/memory.current": 600 * MB,
+                "ours/memory.stat": "anon 1",
+                "ours/cpu.max": "100000 100000",
+            },
+        ),
+        (
             "5:cpu,cpuacct:/docker/unseen\n4:memory:/docker/unseen",
             {
                 "memory/memory.limit_in_bytes": 900 * MB,

@@ -58,14 +58,16 @@ def test_activations_are_saved_in_half_and_gradients_only_round(precision, built
         [node("Add", "a,far", "b"), node("LogSoftmax", "b")],
         [node("Tanh", "a", "b"), node("Mul", "b,b", "c"), node("ReduceMax", "c")],
         [node("Add", "a,huge", "b"), node("LayerNormalization", "b,far")],
+        [node("MatMul", "a,steep", "b"), node("Cos", "b")],
     ],
-    ids=["a mask", "large logits", "a maximum", "a large residual"],
+    ids=["a mask", "large logits", "a maximum", "a large residual", "many periods"],
 )
 def test_what_half_precision_would_spoil_stays_in_float(tail, precision):
     weights = {
         "w": RANDOM.normal(size=(4, 4)),
         "mask": np.triu(np.full((4, 4), np.finfo("f").min), 1),
         "far": np.full(4, 300),
+        "steep": 200 * np.eye(4),
         "huge": 1e5 * RANDOM.normal(size=(4, 4)),
     }
     weights = {name: np.float32(array) for name, array in weights.items()}

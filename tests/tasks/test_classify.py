@@ -12,6 +12,8 @@ from language import read_log, stored_bytes
 from onnxruntime.quantization import quantize_dynamic
 from tiny_models import VOCABULARY, make_tokenizer
 
+import onnxtrain
+from onnxtrain import machine
 from onnxtrain.models import encoder as encoding
 
 COLOURS = ["blue", "green", "red"]
@@ -185,3 +187,18 @@ def test_the_export_describes_its_own_head_and_rows_are_cut_on_the_models_side(
     classify(base, *options, "--steps", 1)
     config = transformers.BertConfig.from_pretrained(tmp_path / "run/model")
     assert (config.problem_type, config.num_labels) == ("single_label_classification", 2)
+
+
+def test_the_memory_plan_counts_the_logits_of_many_short_rows(bert, tmp_path, monkeypatch):
+    for name in ("resident_bytes", "peak_bytes"):
+        monkeypatch.setattr(machine, name, lambda: 0)
+
+    def expected(classes):
+        data = tmp_path / f"{classes}.csv"
+        rows = [f"red,class {number % classes}\n" for number in range(10_000)]
+        data.write_text("".join(["text,label\n", "what is " * 15, *rows]))
+        options = {"batch_size": 400, "valid": "none", "dry_run": True, "max_memory": "100GB"}
+        return onnxtrain.finetune(bert[0], data, tmp_path / "run", **options)["memory"]["expected"]
+
+    logits = 400 * 5000 * 4
+    assert expected(5000) - expected(2) > 2 * logits

@@ -1,5 +1,7 @@
 """Which stored tensors are weights, and what they are called, in files from each exporter."""
 
+import warnings
+
 import graphs
 import numpy as np
 import onnx
@@ -13,7 +15,6 @@ from torch_exports import EXPORTERS, export
 import onnxtrain
 from onnxtrain.graph import storage
 from onnxtrain.weights.selection import choose, constants_of, expose_weights, weights_of
-import warnings
 
 
 def graph_of(source):

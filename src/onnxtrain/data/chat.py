@@ -37,7 +37,7 @@ class _Layout:
     """For each supervised turn, how far its span reaches before and after its text."""
 
     def applied(self, texts: list[str], rendered: str) -> Rendered | None:
-        pieces, spans, length = [], [], 0
+        pieces, spans, length = list[str](), [], 0
         for turn, (gap, text) in enumerate(zip(self.between, texts, strict=False)):
             pieces += gap, text
             length += len(gap) + len(text)

@@ -74,7 +74,7 @@ def _take_switches(message: Message) -> bool:
             raise BadRowError(f'"{key}" is neither 0 nor 1. Fix it')
         if is_answer or not message[key]:
             learns &= bool(message.pop(key))
-    return learns
+    return bool(learns)
 
 
 def _complete(message: Message, *, is_call: bool) -> None:

@@ -43,7 +43,7 @@ def is_path(rows: object) -> bool:
 
 
 def numbered(rows: object, name: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    features = getattr(getattr(rows, "features", None), "to_dict", dict)()  # Of a dataset.
+    features: Any = getattr(getattr(rows, "features", None), "to_dict", dict)()  # Of a dataset.
     classes = class_names(features)
     for number, row in enumerate(
         rows if isinstance(rows, Iterable) and not is_path(rows) else [rows], 1

@@ -41,7 +41,8 @@ class Template:
         )
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
-        self._compiled = self._sandbox.from_string(tree.set_environment(self._sandbox))
+        tree.set_environment(self._sandbox)
+        self._compiled = self._sandbox.from_string(tree)
         self._globals = dict(self._compiled.globals) | {"tools": None, "documents": None}
 
     def render(

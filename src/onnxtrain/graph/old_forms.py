@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import Rewrite
-from onnxtrain.graph.expression import INT64, Node, Tensor, new_name
+from onnxtrain.graph.expression import END, INT64, Node, Tensor, new_name
 from onnxtrain.graph.walk import label_of
 
 
@@ -122,7 +122,7 @@ def _crop(node: Node) -> list[Tensor]:
     x, (left, top, right, bottom) = node.input(0), node.attribute("border")
     if kept := node.attribute("scale"):
         return [x.slice(2, top, top + kept[0]).slice(3, left, left + kept[1])]
-    return [x.slice(2, top, -bottom or None).slice(3, left, -right or None)]
+    return [x.slice(2, top, -bottom or END).slice(3, left, -right or END)]
 
 
 def _scaled_activation(node: Node) -> list[Tensor]:

@@ -108,9 +108,14 @@ class Encoder:
         return feeds | map_real_tokens(feeds[MASK]) if unpadded else feeds
 
     def largest(self, most: int, rows: int, longest: int, *, unpadded: bool) -> list[Extent]:
-        """Bounds on the micro-batches of that many rows: one long row, and several rows."""
+        """Bounds on the micro-batches of that many rows: one long row, many short, several long."""
         area = min(most * (_PADDED_FACTOR if unpadded else 1), rows * longest)
-        return [Extent(1, longest, longest), Extent(area / longest, longest, min(most, area))]
+        count, tokens = min(rows, most), min(most, area)
+        return [
+            Extent(1, longest, longest),
+            Extent(count, area // count, tokens),  # The logits grow with the rows.
+            Extent(area / longest, longest, tokens),
+        ]
 
     def write(self, model: ir.Model, classes: Sequence[str], target: Path) -> None:
         self.folder.copy_companions(target)

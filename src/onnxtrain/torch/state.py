@@ -163,7 +163,12 @@ class State:
             return _Itself(value), version_of(value), value.requires_grad
         # Writes through `.data` or NumPy leave the version as it is.
         stored = value.detach().cpu().flatten().contiguous().view(torch.uint8)
-        return value.shape, value.dtype, value.requires_grad, zlib.crc32(np.from_dlpack(stored))
+        return (
+            value.shape,
+            value.dtype,
+            value.requires_grad,
+            zlib.crc32(np.from_dlpack(stored).data),
+        )
 
     def _object(self, path: str, value: Any) -> None:
         inner: Mapping[str, Any] = {}

@@ -116,7 +116,7 @@ def _binary_cross_entropy(
     if_true = if_true if pos_weight is None else if_true * pos_weight
     losses = -if_true - (1 - target) * functional.logsigmoid(-logits)
     losses = losses if weight is None else losses * weight
-    return {"mean": losses.mean, "sum": losses.sum, "none": losses.clone}[reduction]()
+    return {"mean": losses.mean(), "sum": losses.sum(), "none": losses}[reduction]
 
 
 def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:

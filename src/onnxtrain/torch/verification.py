@@ -213,6 +213,5 @@ def _is_close(found: Tensor, right: Tensor, near: Tensor, floor: float) -> bool:
 
 def _size(tensor: Tensor) -> float:
     """The root of the mean square."""
-    return (
-        float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) / max(1, tensor.numel()) ** 0.5
-    )
+    norm = torch.linalg.vector_norm(tensor, dtype=torch.float64)
+    return float(norm / max(1, tensor.numel()) ** 0.5)

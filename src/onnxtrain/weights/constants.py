@@ -65,7 +65,8 @@ def may_be_fixed(value: ir.Value, uses: Sequence[Use]) -> bool:
     if len(tensor.shape) < 2:
         return False
     # A layer may hold a filter or a transform. Learned numbers are seldom repeated.
-    corner = tensor.numpy().reshape(tensor.shape[0], -1)[:_SAMPLE, :_SAMPLE].astype(np.float64)
+    array = tensor.numpy()
+    corner = array.reshape(len(array), -1)[:_SAMPLE, :_SAMPLE].astype(np.float64)
     is_symmetric = len(corner) > 2 and np.array_equal(corner, corner.T)
     kinds = len(np.unique(corner))
     return kinds > 1 and (is_symmetric or kinds <= corner.size / 8)
