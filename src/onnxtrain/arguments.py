@@ -10,8 +10,10 @@ import inspect
 import re
 import reprlib
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
+
+import numpy as np
 
 from onnxtrain.errors import OnnxTrainError
 
@@ -43,15 +45,9 @@ def explained(public: Public) -> Public:
 
 
 def _mistake_in(given: Mapping[str, Any], owner: Any) -> str | None:
-    import typeguard
-
-    hints, every = typing.get_type_hints(owner), typeguard.CollectionCheckStrategy.ALL_ITEMS
+    hints = typing.get_type_hints(owner)
     for name in [name for name in given if name in hints]:
-        value = given[name]
-        try:
-            plain = value.item() if getattr(value, "shape", None) == () else value
-            typeguard.check_type(plain, hints[name], collection_check_strategy=every)
-        except typeguard.TypeCheckError:
+        if not _fits(value := given[name], hints[name]):
             wanted = re.sub(r"[\w.]*\.(?=\w)", "", inspect.formatannotation(hints[name]))
             place = owner.__qualname__.removesuffix(".__init__").rpartition(">.")[2]
             return f"`{name}` of {place} is {reprlib.repr(value)}. It takes {wanted}."
@@ -60,3 +56,23 @@ def _mistake_in(given: Mapping[str, Any], owner: Any) -> str | None:
         if is_options and (inner := _mistake_in(vars(value), type(value))):
             return inner
     return None
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """typeguard looks neither into an `Iterable` nor at a protocol's properties."""
+    import typeguard
+
+    if typing.Protocol in getattr(hint, "__mro__", ()):
+        return isinstance(value, hint)
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        value = value.item()
+    elif isinstance(value, list | tuple | np.ndarray):
+        for member in (hint, *typing.get_args(hint)):
+            if typing.get_origin(member) is Iterable:
+                value, hint = list(value), list[*typing.get_args(member)]  # type: ignore[misc]
+    try:
+        every = typeguard.CollectionCheckStrategy.ALL_ITEMS
+        typeguard.check_type(value, hint, collection_check_strategy=every)
+    except typeguard.TypeCheckError:
+        return False
+    return True

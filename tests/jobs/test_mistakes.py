@@ -62,7 +62,7 @@ def test_a_run_outlives_its_terminal(built, chat_file, tmp_path, monkeypatch):  
 
 @pytest.mark.parametrize("valid", [(), ("--valid", "none")])
 def test_weights_that_give_nan_are_not_shipped(valid, finetune, tmp_path):
-    said = finetune("--steps", 1, "--lr", 1e38, "--train", "all", *valid, fails=True).err
+    said = finetune("--steps", 1, "--lr", 3e38, "--train", "*norm", *valid, fails=True).err
     assert "no model was written" in said and not (tmp_path / "run/model").exists()
     assert "NaN" not in (tmp_path / "run/metrics.jsonl").read_text()
 
@@ -195,7 +195,7 @@ def test_no_wrong_argument_gives_a_raw_error(tmp_path, monkeypatch):
                     pass
                 except Exception as error:
                     raw.append(f"{call.__name__}({name}={value!r}): {error!r}")
-    assert not raw
+    assert not raw, "\n".join(raw)
 
 
 def test_the_wrong_argument_is_named_and_a_users_own_error_is_kept():

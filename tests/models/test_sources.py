@@ -79,7 +79,7 @@ def test_the_graph_says_which_weight_files_are_fetched(hub, cli, tmp_path):
         options = {"save_as_external_data": True, "location": f"[{name}].bin"}
         onnx.save(graphs.mlp(sizes=(40, 40))[0], folder / f"{name}.onnx", **options)
     hub.commit({"onnx/": folder}, **{"training_args.bin": "?"})
-    cli("check", NAME)
+    cli("inspect", NAME)
     assert hub.fetched == {"onnx/model.onnx", "onnx/[model].bin"}
 
 

@@ -284,9 +284,9 @@ def returns_its_input_and_a_weight(net, x):
     return net.a(x), x, net.b.bias
 
 
-@on_pytorch()
-def asks_whether_its_input_learns(net, x):
-    return net.a(x) * (2 if x.sign().detach().requires_grad else 1) + net.b.bias.is_leaf * x.is_leaf
+@on_pytorch(lambda net: net.b.requires_grad_(False))
+def asks_whether_a_weight_learns(net, x):
+    return net.a(x) + net.b(x) * (2 if net.b.bias.requires_grad else 1)
 
 
 @on_pytorch()

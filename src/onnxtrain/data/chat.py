@@ -60,7 +60,7 @@ class Chat:
         self.frame = Frame(functools.partial(self._render, {}), special, ends)
 
     def prompt(self, conversation: Conversation) -> str:
-        messages = list(map(self._habits.with_reasoning, conversation.messages))
+        messages = self._habits.with_reasoning(conversation.messages)
         return self._render(conversation.arguments, messages, prompt=True)
 
     def rendered(self, conversation: Conversation) -> Rendered:
@@ -86,7 +86,7 @@ class Chat:
         return result
 
     def _searched(self, given: Conversation) -> tuple[Rendered, dict[int, int]]:
-        messages = list(map(self._habits.with_reasoning, given.messages))
+        messages = self._habits.with_reasoning(given.messages)
         if repeats := self._repeats_a_token(messages):
             messages = list(map(self._without_tokens, messages))
         render = functools.partial(self._render, given.arguments)

@@ -44,7 +44,9 @@ def encoding_of(path: Path, notify: Callable[[str], None]) -> str:
     sound = sum(line.decode(errors="ignore").encode() == line for line in lines)
     if 10 * sound >= len(lines) or _is_mostly_utf8(b"".join(lines)):
         return "utf-8"
-    found = _detected(b"".join(lines), _NARROW, _NARROW[0])
+    # The first line gives a lone accent some context. More ASCII would drown any other script.
+    context = start.splitlines(keepends=True)[0][:80]
+    found = _detected(b"".join([context * context.isascii(), *lines]), _NARROW, _NARROW[0])
     word = next(w for w in lines[0].decode(found, "replace").split(" ") if not w.isascii())
     notify(
         f"{path} is not UTF-8, and was read as {found}, which gives words such as "

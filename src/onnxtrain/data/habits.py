@@ -27,8 +27,9 @@ class Parsed(dict[str, Any]):
 class Habits:
     def __init__(self, template: Template) -> None:
         self._template, self._wants_parts = template, False
-        # Some vision models take only lists of parts.
-        self._wants_parts = _QUESTION["content"] not in self._tried([_QUESTION])
+        if _QUESTION["content"] not in self._tried([_QUESTION]):
+            self._wants_parts = True  # Some vision models take only lists of parts.
+            self._wants_parts = _QUESTION["content"] in self._tried([_QUESTION])
         self._reasoning_keys = [
             key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", template.source)
         ]
@@ -39,15 +40,29 @@ class Habits:
         messages = [self._with_calls(each) if "tool_calls" in each else each for each in messages]
         return self._template.render(self._in_parts(messages), arguments, prompt=prompt)
 
-    def with_reasoning(self, message: Message) -> Message:
+    def with_reasoning(self, messages: list[Message]) -> list[Message]:
         """Reasoning goes where this template looks for it."""
+        return [self._with_thought(each, each is messages[-1]) for each in messages]
+
+    def _with_thought(self, message: Message, is_last: bool) -> Message:
         thought = next((message[key] for key in REASONING_KEYS if key in message), None)
         if thought is None or message["role"] != "assistant":
             return message
         if self._reasoning_keys or THINK not in self._template.source.replace("</", "<"):
             return message | dict.fromkeys(self._reasoning_keys, thought)
         rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-        return rest | {"content": f"{THINK}\n{thought.strip()}\n{THOUGHT}\n\n{message['content']}"}
+        # A template that cuts the thought would leave the blank line after it.
+        is_kept = self._keeps_thought[is_last and "tool_calls" not in message]
+        thought = f"{THINK}\n{thought.strip()}\n{THOUGHT}" + "\n\n" * is_kept
+        return rest | {"content": thought + message["content"]}
+
+    @functools.cached_property
+    def _keeps_thought(self) -> tuple[bool, bool]:
+        """In an earlier answer, and in the last, where it is put back if the prompt asks for it."""
+        answer = {"role": "assistant", "content": f"{THINK}9 thoughts{THOUGHT}x"}
+        earlier = "9 thoughts" in self._tried([_QUESTION, answer, _QUESTION])
+        last = "9 thoughts" in self._tried([_QUESTION, answer])
+        return earlier, last or THOUGHT not in self._tried([_QUESTION], prompt=True)
 
     def _with_calls(self, message: Message) -> Message:
         """As the row has it, unless the template would then lose or garble the calls."""
@@ -93,9 +108,9 @@ class Habits:
             takes_objects,
         )
 
-    def _tried(self, messages: list[Message]) -> str:
+    def _tried(self, messages: list[Message], *, prompt: bool = False) -> str:
         try:
-            return self._template.render(self._in_parts(messages), {})
+            return self._template.render(self._in_parts(messages), {}, prompt=prompt)
         except BadRowError:
             return ""
 

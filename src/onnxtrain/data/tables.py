@@ -14,6 +14,7 @@ from onnxtrain.errors import OnnxTrainError, listing
 
 _HEADER_WITHIN_LINES = 30
 _DELIMITERS = ",;\t|"
+_PACKED_ROWS = re.compile(r'"?\[\s*\{')
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def has_clear_header(lines: Lines, columns: Collection[str]) -> bool:
         is_bare = has_tabs or " " not in each.line.strip() or each.known(columns) == len(each.names)
         if len(each.names) > 1 and is_bare and each.known(columns) >= (1 if has_tabs else 2):
             return True
-    return False
+    first, second = itertools.islice(itertools.chain(lines(), ["", ""]), 2)
+    return tidy(first) in columns and bool(_PACKED_ROWS.match(second))
 
 
 def _named(header: _Header, cells: list[str], line_end: str) -> dict[str, str | None]:

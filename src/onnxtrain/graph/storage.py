@@ -170,6 +170,30 @@ def weight_files(path: Path) -> set[str]:
     return {str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)}
 
 
+def past_links(path: Path) -> tuple[bytes, Path] | None:
+    """The graph with its weights' true places, and their common folder, if links lead far.
+
+    The runtime refuses the links of a Hub cache that shares its files between repositories.
+    """
+    near = path.parent.resolve(), path.resolve().parent
+    if all(file.resolve().parent in near for file in path.parent.iterdir()):
+        return None
+    model, reader = ir.from_proto(read_proto(path)), _WeightReader(path)
+    stored = {
+        value: (tensor, reader.locate(tensor).resolve())
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if isinstance(tensor := value.const_value, ir.ExternalTensor)
+    }
+    if not stored:
+        return None
+    folder = Path(os.path.commonpath([place.parent for _, place in stored.values()]))
+    for value, (old, place) in stored.items():
+        where = place.relative_to(folder).as_posix(), old.offset, old.length
+        value.const_value = ir.ExternalTensor(*where, old.dtype, shape=old.shape, name=old.name)
+    return ir.to_proto(model).SerializeToString(), folder
+
+
 class _WeightReader:
     """Turns stored tensors into arrays, mapping each weight file once."""
 
@@ -186,7 +210,7 @@ class _WeightReader:
         return tensor
 
     def _external_bytes(self, tensor: ir.ExternalTensor) -> Array:
-        path = self._locate(tensor)
+        path = self.locate(tensor)
         start = tensor.offset or 0
         end = start + tensor.nbytes
         try:
@@ -204,7 +228,7 @@ class _WeightReader:
             ) from error
         return self.mapped[path][start:end]
 
-    def _locate(self, tensor: ir.ExternalTensor) -> Path:
+    def locate(self, tensor: ir.ExternalTensor) -> Path:
         if self._origin is None and not tensor.base_dir:
             raise OnnxTrainError(
                 f"The weight {tensor.name} is in a separate file, and this model does not say "

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -98,11 +100,28 @@ def build(
         config = extra["hf_details"]["hf_config"]
         text = config.get_text_config()  # A model that also sees images nests its decoder's.
         rotary = getattr(text, "rope_parameters", None) or {}
-        if text.model_type == "gemma3_text" and "full_attention" in rotary:
-            # Transformers 5 nests these by layer type, and the builder reads the older form.
-            config.rope_local_base_freq = rotary["sliding_attention"]["rope_theta"]
-            config.rope_parameters = rotary["full_attention"]
-        builder.create_model(*arguments, **extra)
+        if text.model_type != "gemma3_text" or "full_attention" not in rotary:
+            builder.create_model(*arguments, **extra)
+            return
+        # Transformers 5 nests these by layer type, and the builder reads the older form.
+        config.rope_local_base_freq = rotary["sliding_attention"]["rope_theta"]
+        config.rope_parameters = rotary["full_attention"]
+        with _local_positions_unscaled(builder.Model):
+            builder.create_model(*arguments, **extra)
+
+
+def _local_positions_unscaled(model: Any) -> AbstractContextManager[object]:
+    """Gemma 3 stretches only its global layers' positions, and the builder would stretch all."""
+    from unittest import mock
+
+    usual = model.make_rotary_embedding_caches
+
+    def make_caches(self: Any, **names: str) -> Any:
+        if names.get("cos_cache_name") == "cos_cache_local":
+            self.rope_attrs["rescale_factors"] = 1
+        return usual(self, **names)
+
+    return mock.patch.object(model, "make_rotary_embedding_caches", make_caches)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ class Repository:
             except errors.CachedRepoTreeNotFoundError:  # An older client filled the cache.
                 present, self.is_listed = filter(Path.is_file, root.rglob("*")), False
                 files = [file.relative_to(root).as_posix() for file in present]
-        self._files = list(map(PurePosixPath, files))
+        self._files = sorted(map(PurePosixPath, files))
         self._root = Path()
 
     def fetch_model(self, subfolder: str | None) -> Path:

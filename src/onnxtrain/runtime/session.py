@@ -13,7 +13,7 @@ import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.libraries import session_options
-from onnxtrain.graph.storage import Array
+from onnxtrain.graph.storage import Array, past_links
 from onnxtrain.graph.walk import INTERNAL
 from onnxtrain.machine import cores
 from onnxtrain.ops.library import kernels
@@ -21,6 +21,7 @@ from onnxtrain.runtime.devices import CPU, Device, Resident, on_host
 from onnxtrain.runtime.profile import Profile
 from onnxtrain.runtime.weights import Weight
 
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _BFLOAT = "tensor(bfloat16)"
 _FLOATS = ("tensor(float)", "tensor(float16)", _BFLOAT)
 _ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 12}
@@ -38,7 +39,7 @@ class Session:
         self._kernels = kernels() if is_native else None
         if device != CPU and isinstance(model, onnx.ModelProto):
             self._nodes = dict(_named_nodes(model.graph))
-        self._source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        self._source = model if isinstance(model, Path) else model.SerializeToString()
         self._session = session = self._load()
         inputs, outputs = session.get_inputs(), session.get_outputs()
         self.input_names = [value.name for value in inputs]
@@ -119,7 +120,14 @@ class Session:
         ]
 
     def _load(self, profile_prefix: Path | None = None) -> onnxruntime.InferenceSession:
-        options = session_options() if isinstance(self._source, str) else _options()
+        source: str | bytes
+        if isinstance(self._source, bytes):
+            source, options = self._source, _options()
+        elif relocated := past_links(self._source):
+            (source, folder), options = relocated, session_options()
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        else:
+            source, options = str(self._source), session_options()
         options.intra_op_num_threads = cores()
         if self._kernels:
             options.register_custom_ops_library(str(self._kernels.path))
@@ -128,7 +136,7 @@ class Session:
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
         try:
-            return self.device.open(self._source, options)
+            return self.device.open(source, options)
         except OnnxTrainError:
             raise
         except Exception as error:  # The runtime's errors share no narrower base.

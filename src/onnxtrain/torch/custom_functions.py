@@ -12,7 +12,7 @@ from torch.autograd.function import Function, FunctionCtx
 from onnxtrain.errors import OnnxTrainError
 
 _AGREEMENT = 1e-3
-_SCALES = ((1, 1), (1, 1e-6), (1, 1e6), (20, 1))
+_SCALES = ((1, 1), (1, 1e-12), (1, 1e6), (20, 1))
 """Of the inputs and of the gradients, since a backward pass may clip either."""
 
 

@@ -70,6 +70,9 @@ class _Flat(torch.nn.Module):
             if changed := before.first_change(State(module, by_contents=False)):
                 raise WriteError(f"`forward` changes {changed}, which is not a buffer")
             found.append(shape)
+            # The exporter renames a weight or an input that is also an output.
+            own = set(map(id, [*module.parameters(), *module.buffers(), *tensors]))
+            results = [each.clone() if id(each) in own else each for each in results]
             return [*results, *(buffer.clone() for buffer in module.buffers())]
 
         self.run = run

@@ -70,7 +70,9 @@ class _Training(TorchFunctionMode):
             raise OnnxTrainError(_HIDDEN_WRITE)
         is_plain = name not in ("__get__", "__set__", "requires_grad_")
         if not torch.is_grad_enabled() and is_plain:
-            args, kwargs = tree_map_only(Tensor, self._detach, (args, kwargs))
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: self._detach(x) if x.requires_grad else x, (args, kwargs)
+            )
         elif is_plain:
             tree_map_only(Tensor, _require_traced, (args, kwargs))
         if func in _REFUSED:

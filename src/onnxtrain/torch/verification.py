@@ -172,7 +172,8 @@ def _pull_back(results: Sequence[Tensor]) -> None:
 
 
 def _take_gradient(gradients: dict[str, Tensor], name: str, leaf: Tensor) -> None:
-    assert leaf.grad is not None
+    if leaf.grad is None:  # The runtime read it, but only past a `detach`.
+        return
     flat, leaf.grad = leaf.grad.flatten(), None
     whole = len(flat) - len(flat) % _FOLD
     folded = flat[:whole].view(-1, _FOLD).sum(0)

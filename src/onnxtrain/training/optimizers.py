@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from onnxtrain.runtime.module import Module, network_of
 from onnxtrain.runtime.network import Network
 
 
+@runtime_checkable
 class Trainable(Protocol):
     @property
     def parameters(self) -> dict[str, Array]: ...
