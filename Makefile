@@ -34,8 +34,9 @@ PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 test: $(READY)
 	$(PYTEST) -m 'not slow'
 
+# By default the files with the fewest tests go last, and those are the slowest.
 test-all: $(READY) tools
-	$(PYTEST)
+	$(PYTEST) --no-loadscope-reorder
 
 # The core alone, on the newest Python and the oldest onnxruntime that are supported.
 CORE := $(TOOLS)-core

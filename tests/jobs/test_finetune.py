@@ -14,8 +14,10 @@ import reference
 import safetensors.numpy
 import torch
 from language import genai_generator, open_model, read_log, stored_bytes
+from rows import row_of
 
 from onnxtrain import LoRA
+from onnxtrain.data.examples import question_of
 from onnxtrain.data.tokenizer import Tokenizer
 from onnxtrain.training.run_folder import RunFolder
 
@@ -25,7 +27,7 @@ def test_a_run_follows_pytorch_step_by_step(finetune, original, built, chat_file
     finetune("--steps", 5, "--precision", "fp32", *options)
     tokenizer = Tokenizer(built(), datetime.date.today())
     lines = chat_file.read_text().splitlines()
-    rows = [tokenizer.conversation(json.loads(line)["messages"]) for line in lines]
+    rows = [row_of(tokenizer, **json.loads(line)) for line in lines]
     oracle = reference.transformers_model(original("llama"), built())
     tensors = reference.add_lora(oracle, open_model(built(), (), LoRA(rank=4)).parameters, 32 / 4)
     optimizer = torch.optim.AdamW(tensors.values(), lr=3e-3, weight_decay=0)
@@ -64,7 +66,7 @@ def test_generate_answers_as_genai_does(family, finetune, cli, built, tmp_path):
     result = cli("generate", tmp_path / "run", "--prompt", "red", "--max-tokens", 12, "--json")
     (answer,) = json.loads(result.out)["answers"]
     tokenizer = Tokenizer(built(family), datetime.date.today())
-    prompt = tokenizer.prompt([{"role": "user", "content": "red"}])
+    prompt = tokenizer.prompt(question_of({"prompt": "red"}))
     for name, folder in (("base", built(family)), ("tuned", tmp_path / "run/model")):
         generator = genai_generator(folder, prompt)
         for _ in range(12):

@@ -71,7 +71,7 @@ def test_a_module_trains_all_weights_across_devices(built):
 
 
 def test_nodes_that_are_left_to_the_cpu_are_named():
-    weight = {"w": np.eye(3, dtype=np.float32)}
+    weight = {"w": np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)}
     nodes = [graphs.node("MatMul", "x,w", "a"), graphs.node("Det", "a")]
     model = graphs.model(nodes, {"x": weight["w"]}, "y", weight)
     with pytest.warns(UserWarning, match=r"webgpu leaves these nodes to the CPU: .*\d Det"):

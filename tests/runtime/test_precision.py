@@ -139,7 +139,7 @@ def test_an_int4_build_with_fp16_activations_trains_and_deploys(finetune, built,
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_is_followed_without_another_export(dtype):
-    module, x = ORTModule(Net(lambda net, x: net.b(net.a(x).tanh()))), torch.randn(9, 4)
+    module, x = ORTModule(Net(lambda net, x: net.b(net.a(x) * net.b(x)))), torch.randn(9, 4)
     exact = torch.autograd.grad(module(x).square().sum(), module.a.weight)[0]
     with torch.autocast("cpu", dtype), pytest.warns(UserWarning, match="saved activations in"):
         loss = module(x).square().sum()

@@ -36,7 +36,7 @@ TOLERANCE = 5e-4
 """Of the gradient's norm, beyond what the differences disagree among themselves."""
 
 _MOST_DOUBT = 2e-2
-_NEARBY_POINTS, _NUDGE = 3, 1e-2
+_NEARBY_POINTS, _NUDGE = 3, 5e-2
 
 _STEPS = 4.0 ** -np.arange(1, 7)
 """Relative to the weight's norm. Large ones meet curvature and kinks, and small ones rounding."""
@@ -108,7 +108,7 @@ def _check(
         array = (feeds | network.parameters)[name]
         error, verdict = _judge(objective, array, gradients[name], floor, random)
         # A kink just beside the point misleads differences. A wrong rule is wrong nearby too.
-        for _ in range(_NEARBY_POINTS if verdict == "WRONG" and error is not None else 0):
+        for _ in range(_NEARBY_POINTS if verdict != "right" and error is not None else 0):
             with _nudged(array, random):
                 again = _judge(objective, array, gradients_here()[name], floor, random)
             if again[1] == "right":

@@ -8,8 +8,8 @@ import collections
 import contextlib
 import enum
 import functools
+import json
 import logging
-import pickle
 import random
 import types
 import zlib
@@ -269,7 +269,7 @@ class State:
         else:
             return None
         self._undo.append(functools.partial(put, state))
-        return zlib.crc32(pickle.dumps(state))
+        return zlib.crc32(json.dumps(state, default=np.ndarray.tolist).encode())
 
     def _keep(self, collection: Any) -> None:
         if self._undoable:

@@ -134,6 +134,8 @@ class Verifier:
         before = State(module, by_contents=False, undoable=True)
         try:
             results, structure = trees.flatten(run(module, given))
+            # Rebuilding may put an object's attributes in another order.
+            structure = trees.flatten(trees.rebuild(structure, results))[1]
             _pull_back(results)
             if changed := before.first_change(State(module, by_contents=False)):
                 raise OnnxTrainError(f"a call changes {changed}, which is not a buffer")
