@@ -268,3 +268,8 @@ def test_tokens_that_genai_would_not_feed_are_reported(built, finetune, tmp_path
     saved["pre_tokenizer"]["add_prefix_space"] = True  # genai takes no notice of it.
     (base / "tokenizer.json").write_text(json.dumps(saved))
     assert "genai splits 20 of the first 20 rows" in finetune("--dry-run", model=base).err
+
+
+def test_a_stray_zero_byte_does_not_make_a_file_utf16(read):
+    rows = read("text,id\ncafé,1\nre\0d,2\nblue,3\n", "rows.csv")
+    assert len(rows) == 3 and rows.text(0).startswith("café")

@@ -10,7 +10,7 @@ import chardet
 
 from onnxtrain.errors import OnnxTrainError
 
-_WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "utf-8-sig"]
+_UNICODE = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _NARROW = ["cp1252", "cp1251", "cp1253", "cp932", "gb18030", "cp949"]
 """With more to choose from, short Western files are misread."""
 _SAMPLE = 200_000
@@ -31,7 +31,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 def encoding_of(path: Path, notify: Callable[[str], None]) -> str:
     with path.open("rb") as file:
         if b"\0" in (start := file.read(4096)) or start[:2] in (b"\xff\xfe", b"\xfe\xff"):
-            return _detected(start, _WIDE, "utf-8")
+            return _detected(start, _UNICODE)
         file.seek(0)
         # The library reads only the start of what it is given, so it gets what is not ASCII.
         lines, size = [], 0
@@ -46,7 +46,7 @@ def encoding_of(path: Path, notify: Callable[[str], None]) -> str:
         return "utf-8"
     # The first line gives a lone accent some context. More ASCII would drown any other script.
     context = start.splitlines(keepends=True)[0][:80]
-    found = _detected(b"".join([context * context.isascii(), *lines]), _NARROW, _NARROW[0])
+    found = _detected(b"".join([context * context.isascii(), *lines]), _NARROW)
     word = next(w for w in lines[0].decode(found, "replace").split(" ") if not w.isascii())
     notify(
         f"{path} is not UTF-8, and was read as {found}, which gives words such as "
@@ -60,6 +60,6 @@ def _is_mostly_utf8(data: bytes) -> bool:
     return len(sound) - len(sound.encode("ascii", "ignore")) >= len(data) - len(sound.encode())
 
 
-def _detected(data: bytes, among: list[str], otherwise: str) -> str:
+def _detected(data: bytes, among: list[str]) -> str:
     found = chardet.detect(data, include_encodings=among, no_match_encoding=among[0])
-    return found["encoding"] or otherwise
+    return found["encoding"] or among[0]
