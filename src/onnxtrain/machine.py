@@ -1,9 +1,11 @@
 """The memory and cores that this process has, container limits included."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -38,6 +40,12 @@ def peak_bytes() -> int:
     # On Linux, getrusage starts from the peak of the parent process.
     found = re.search(r"VmHWM:\s*(\d+)", _text(PROC / "status"))
     return int(found[1]) * 1024 if found else resident_bytes()
+
+
+def trim_heap() -> None:
+    """Give back what has been freed. Only glibc keeps it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes() -> int:

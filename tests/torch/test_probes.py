@@ -353,3 +353,15 @@ def test_the_check_leaves_no_trace(monkeypatch):
     monkeypatch.setattr(verification, "_MOST_WEIGHTS", 1)
     with pytest.warns(UserWarning, match="not checked against PyTorch"):
         torch.testing.assert_close(checked, outcome(), rtol=0, atol=0)
+
+
+def test_pytorchs_own_rounding_is_no_difference():
+    """In float32 it loses the small terms of this sum, in the same way at nearby points too."""
+
+    def call(net, x):
+        y = net.a(x)
+        return y if torch.compiler.is_exporting() else y + (((y * 0 + 0.003) + 1e9) - 1e9 - 0.003)
+
+    module = ORTModule(Net(call))
+    module(torch.randn(3, 4))
+    assert module.engine == "onnxruntime"

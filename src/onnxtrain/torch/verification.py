@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import gc
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, functional
 
+from onnxtrain import machine
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.session import shrink_arena
 from onnxtrain.torch import borrowing, trees
 from onnxtrain.torch.eager import unnoticed
 from onnxtrain.torch.execution import execute
@@ -68,6 +71,10 @@ class Verifier:
             part, expected = self._expected([] if is_small else _parts_of(tensors), tensors)
             self._require_same(part, expected, self._steady_steps(steps, keep=is_small))
         shapes.add(shape)
+        if not is_small:  # Training would not reuse all that the two sides have freed.
+            gc.collect()
+            shrink_arena()
+            machine.trim_heap()
 
     def _expected(
         self, parts: list[list[Tensor]], whole: Sequence[Tensor]
@@ -87,9 +94,13 @@ class Verifier:
         found = self._outcome(on_runtime, tensors)
         if found.structure != expected.structure:
             raise OnnxTrainError("the export's result differs from PyTorch's in its Python values")
-        if next(_differences(found, expected, expected), None):
-            jittered = self._outcome(self._eagerly, tensors, _JITTER)
-            if name := next(_differences(found, expected, jittered), None):
+        if doubtful := list(_differences(found, expected, expected)):
+            # PyTorch's own sums can be the rougher ones, as over a large vocabulary.
+            try:
+                nearby = self._outcome(self._eagerly, tensors, doubtful, torch.float64)
+            except (RuntimeError, TypeError):  # The code makes float32 tensors of its own.
+                nearby = self._outcome(self._eagerly, tensors, doubtful)
+            if name := next(_differences(found, expected, nearby), None):
                 raise OnnxTrainError(f"the export differs from PyTorch in {name}")
 
     def _steady_steps(self, steps: Steps, *, keep: bool) -> Steps:
@@ -112,31 +123,40 @@ class Verifier:
         self,
         run: Callable[[Module, list[Tensor]], Any],
         tensors: Sequence[Tensor],
-        jitter: float = 0,
+        doubtful: Collection[str] = (),
+        floats: torch.dtype = torch.float32,
     ) -> _Outcome:
+        """With `doubtful` names, it is jittered and finds only their gradients."""
         random = torch.Generator().manual_seed(0)
 
         def leaf(original: Tensor, is_parameter: bool = False) -> Tensor:
-            is_shared = is_parameter and self._weights > _SMALL
-            copy = original.detach().to("cpu", widened(original.dtype), copy=not is_shared)
-            if jitter and copy.is_floating_point():
-                copy = copy * (1 + jitter * torch.randn(copy.shape, generator=random))
+            dtype = widened(original.dtype)
+            is_shared = is_parameter and self._weights > _SMALL and not doubtful
+            dtype = floats if dtype == torch.float32 else dtype
+            copy = original.detach().to("cpu", dtype, copy=not is_shared)
+            if doubtful and copy.is_floating_point():
+                copy *= torch.empty(copy.shape).normal_(1, _JITTER, generator=random)
             wanted = original.requires_grad and copy.is_floating_point()
             return Parameter(copy, wanted) if is_parameter else copy.requires_grad_(wanted)
 
         module, given = copy_of(self._module, leaf), list(map(leaf, tensors))
         gradients: dict[str, Tensor] = {}
         inputs = ((f"input {index}", each) for index, each in enumerate(given))
-        for name, each in [*inputs, *module.named_parameters()]:
-            if each.requires_grad:
-                take = functools.partial(_take_gradient, gradients, f"the gradient of {name}")
-                each.register_post_accumulate_grad_hook(take)
+        leaves = {
+            f"the gradient of {name}": each
+            for name, each in [*inputs, *module.named_parameters()]
+            if each.requires_grad
+        }
+        leaves = {name: leaves[name] for name in doubtful or leaves if name in leaves}
+        for name, each in leaves.items():
+            take = functools.partial(_take_gradient, gradients, name)
+            each.register_post_accumulate_grad_hook(take)
         before = State(module, by_contents=False, undoable=True)
         try:
             results, structure = trees.flatten(run(module, given))
             # Rebuilding may put an object's attributes in another order.
             structure = trees.flatten(trees.rebuild(structure, results))[1]
-            _pull_back(results)
+            _pull_back(results, list(leaves.values()))
             if changed := before.first_change(State(module, by_contents=False)):
                 raise OnnxTrainError(f"a call changes {changed}, which is not a buffer")
             values = {f"result {index}": each.detach() for index, each in enumerate(results)}
@@ -162,15 +182,15 @@ def _parts_of(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     return [cut(rows, 1, _TOKENS), rows] if holds_tokens else [rows]
 
 
-def _pull_back(results: Sequence[Tensor]) -> None:
+def _pull_back(results: Sequence[Tensor], leaves: list[Tensor]) -> None:
     """Each result's gradient follows from its place alone, so that both sides get the same."""
     seeds = {
         each: torch.randn(each.shape, generator=torch.Generator().manual_seed(index)).to(each.dtype)
         for index, each in enumerate(results)
         if each.requires_grad
     }
-    if seeds and torch.is_grad_enabled():
-        torch.autograd.backward(list(seeds), list(seeds.values()))
+    if seeds and leaves and torch.is_grad_enabled():
+        torch.autograd.backward(list(seeds), list(seeds.values()), inputs=leaves)
 
 
 def _take_gradient(gradients: dict[str, Tensor], name: str, leaf: Tensor) -> None:
@@ -191,10 +211,10 @@ def _differences(found: _Outcome, expected: _Outcome, jittered: _Outcome) -> Ite
     sizes = (_size(each.nan_to_num(0, 0, 0)) for each in expected.gradients.values())
     floor = _FLOOR * max(sizes, default=0)
     for name, some in (expected.gradients | found.gradients).items():
-        ours, right, near = (
-            each.gradients.get(name, torch.zeros_like(some)) for each in (found, expected, jittered)
+        ours, right = (
+            each.gradients.get(name, torch.zeros_like(some)) for each in (found, expected)
         )
-        if not _is_close(ours, right, near, floor):
+        if not _is_close(ours, right, jittered.gradients.get(name, right), floor):
             yield name
 
 
