@@ -100,6 +100,7 @@ def test_plain_rows_share_no_prefix(tmp_path):
     assert min(len(row.split()) for row in rows) >= 4096
 
 
+@pytest.mark.slow
 def test_a_widened_model_has_the_form_that_the_builder_emits(tmp_path):
     def form(folder):
         graph = onnx.load(folder / "model.onnx", load_external_data=False).graph

@@ -106,6 +106,7 @@ def follow(built, encoder, cli, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # The exporter's.
 @pytest.mark.parametrize(
     "page",
@@ -125,6 +126,7 @@ def test_a_pages_commands_run(page, follow):
     assert follow(DOCS / f"{page}.md")["commands"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", ["../README.md", "migrating.md", "pytorch.md"])
 def test_a_pages_examples_train(page, follow):

@@ -188,6 +188,7 @@ def test_a_damaged_file_gives_rows_or_a_clear_error(read, form, name, edits):
         assert name in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lines.json", "array.json", "rows.parquet"])
 def test_rows_are_not_held_as_objects(name, read, tmp_path):
     def peak(count):

@@ -54,6 +54,7 @@ def test_there_are_templates():
     assert len(TEMPLATES) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_chat_gives_transformers_text_with_only_the_assistant_supervised(name, tmp_path):
     theirs = make_tokenizer(TEMPLATES[name].read_text("utf-8"))

@@ -37,6 +37,7 @@ def test_the_adapter_switches_on_and_off_in_genai(finetune, export, built, tmp_p
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -62,6 +63,7 @@ def test_merging_into_float_weights_is_exact(finetune, export, built, tmp_path):
     assert relative_error(merged, tuned) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("is_symmetric=false",), ("block_size=64",)])
 @pytest.mark.parametrize("lr", [1e-3, 3e-2])
 def test_merging_into_int4_reports_its_cost(

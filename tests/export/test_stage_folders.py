@@ -94,6 +94,7 @@ def assert_same_model(joined, module, batches):
     assert max(relative_error(found[name], expected[name]) for name in found) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job", ["spirals", "convolutions", "int4", "tied", "last layer"], indirect=True
 )

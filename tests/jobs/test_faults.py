@@ -143,6 +143,7 @@ def test_a_full_disk_at_each_write(finetune, tmp_path):
             assert_resumes(finetune, run, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
 def test_a_real_signal(name, finetune, built, chat_file, tmp_path):
     options = [*map(str, OPTIONS), "--steps", "40", "--save-every", "5"]

@@ -78,6 +78,7 @@ def test_every_file_follows_the_umask(finetune, cli, tmp_path):
     assert {file.stat().st_mode & 0o777 for file in files} == {0o640}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["cut", "rewritten"])
 def test_a_base_model_that_changes_stops_the_run(change, finetune, built, tmp_path, monkeypatch):  # noqa: F811
     base = shutil.copytree(built(), tmp_path / "base")
@@ -91,6 +92,7 @@ def test_a_base_model_that_changes_stops_the_run(change, finetune, built, tmp_pa
     assert read_log(tmp_path / "run") == read_log(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "saved"), [(0, 3), (600, 2)], ids=["short", "long"])
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGINT"])
 def test_a_signal_saves_the_last_whole_step(name, seconds, saved, finetune, tmp_path, monkeypatch):

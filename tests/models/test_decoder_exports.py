@@ -129,6 +129,7 @@ def with_lora(family, parameters):
     return oracle, reference.add_lora(oracle, parameters, LORA.alpha / LORA.rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "form"), CACHED + OTHERS)
 def test_lora_matches_transformers(family, form, exported):
     model, rows = randomise(open_model(exported(family, form), (), LORA)), make_rows()
@@ -166,6 +167,7 @@ def test_the_last_layer_matches_transformers(family, form, exported):
         assert graphs.relative_error(model.gradients[key], expected) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "form"), CACHED + OTHERS[:3])
 def test_a_run_deploys_and_generates(family, form, exported, finetune, cli, tmp_path):
     """The shipped model must follow Transformers with the run's adapter, token after token."""
@@ -226,6 +228,7 @@ def with_weights_of(quantized, model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "form"), [("gpt2", "torchscript"), ("llama", "merged")])
 def test_an_int8_decoder_has_nearly_the_float_gradients(family, form, exported, cli, tmp_path):
     folder, rows = exported(family, form), make_rows()

@@ -71,6 +71,7 @@ def test_lora_matches_transformers(family, precision, original, built):
     assert len(model.tuning.adapters) == per_layer * (6 if family == "gemma3" else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int4", "fp32"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_last_layer_matches_transformers_and_deploys(family, precision, original, built, tmp_path):

@@ -83,6 +83,7 @@ def test_the_graph_says_which_weight_files_are_fetched(hub, cli, tmp_path):
     assert hub.fetched == {"onnx/model.onnx", "onnx/[model].bin"}
 
 
+@pytest.mark.slow
 def test_safetensors_are_converted_once(hub, finetune, original, tmp_path, monkeypatch):
     hub.commit({"": original("gemma3")}, LICENSE="Ours", **{"consolidated.safetensors": "?"})
     with monkeypatch.context() as patch:

@@ -110,6 +110,7 @@ def assert_packed_like_padded(make):
     return packed, padded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -192,6 +193,7 @@ LEAKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [*LEAKS, "int8"])
 def test_a_model_whose_padding_matters_runs_padded(form, bert, task, tmp_path):
     folder = shutil.copytree(bert, tmp_path / "model")

@@ -37,6 +37,7 @@ def assert_gradients_match(model, path, names):
         assert max(errors.values()) < 1e-4, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 @pytest.mark.parametrize("kind", SHAPES)
 def test_gradients_match_pytorch(kind, dynamo, tmp_path):

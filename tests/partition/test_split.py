@@ -70,6 +70,7 @@ def assert_whole_gradients(model, stages, inputs, options):
     return whole, modules
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3, 5])
 @pytest.mark.parametrize(
     "case",

@@ -162,6 +162,7 @@ def test_the_trainer_stays_near_float32(name, precision, tmp_path):
     assert {parameter.dtype for parameter in ours.model.parameters()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_the_trainer_skips_a_forced_overflow(tmp_path):
     trainer = trainer_for("bert sequence", tmp_path, ours=True, fp16=True, max_steps=1)
     before = {name: each.clone() for name, each in trainer.model.state_dict().items()}

@@ -259,11 +259,13 @@ TRAPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trap", TRAPS)
 def test_what_the_exporter_would_get_wrong(trap):
     compare(both(Net(TRAPS[trap])), torch.randn(24, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [lambda a: a.forward, lambda a: [a], lambda a: {0: a}])
 def test_a_submodule_that_is_reached_another_way_gets_its_gradient(way):
     net = Net(lambda net, x: (net.c if callable(net.c) else net.c[0])(net.b(x)))
@@ -271,6 +273,7 @@ def test_a_submodule_that_is_reached_another_way_gets_its_gradient(way):
     compare(both(net), torch.randn(3, 4))
 
 
+@pytest.mark.slow
 def test_what_changes_between_calls_is_seen():
     outside = torch.ones(4)
 
@@ -331,6 +334,7 @@ UNFIT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", UNFIT)
 def test_falling_back_is_never_quiet(cause, monkeypatch):
     pair, x = both(Net(UNFIT[cause], calls=0, mean=torch.ones(()), kept=[])), torch.randn(3, 4)
@@ -366,6 +370,7 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
+@pytest.mark.slow
 def test_a_decoder_returns_its_cache_and_keeps_its_tied_weights():
     pair = both(tiny_gpt2())
     for shape in [(1, 6), (3, 9), (2, 2)]:
@@ -381,6 +386,7 @@ def test_a_decoder_returns_its_cache_and_keeps_its_tied_weights():
     assert torch.equal(*(each.generate(ids, max_new_tokens=3) for each in pair))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tied", "frozen", "with a bias"])
 def test_a_head_that_only_a_loss_reads_runs_in_chunks(kind, monkeypatch):
     monkeypatch.setattr(loss_stage, "LOGIT_BYTES", 1)

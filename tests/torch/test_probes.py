@@ -309,6 +309,7 @@ def step(call, net, x):
     return result, x.grad, gradients, net.state_dict(), getattr(net, "last", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBES)
 def test_nothing_differs_in_silence(name, monkeypatch):
     call, runs_on, change, shapes, attributes = PROBES[name]
@@ -330,6 +331,7 @@ def test_nothing_differs_in_silence(name, monkeypatch):
     assert (wrapped.engine, bool(fell_back)) == (runs_on, runs_on == "pytorch"), fell_back
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", ["result 0", "gradient of"])
 @pytest.mark.parametrize("rows", [3, 100_000])
 def test_a_slightly_wrong_export_is_caught_behind_dropout(wrong, rows):

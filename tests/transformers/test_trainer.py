@@ -11,7 +11,7 @@ from trainers import MODELS, VOCABULARY, logged, model_of, trainer_for
 from onnxtrain.runtime.loss_stage import LossStage
 from onnxtrain.transformers import ORTSeq2SeqTrainer, ORTSeq2SeqTrainingArguments, ORTTrainer
 
-QUICK = {"gpt2 causal", "bert answer"}
+QUICK = {"gpt2 causal"}
 
 
 def assert_follows(ours, stock):
@@ -48,6 +48,7 @@ def _squared_error(outputs, labels, num_items_in_batch):
     return (outputs.logits - wanted).square().sum() / num_items_in_batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_loss", [False, True], ids=["logits", "with loss"])
 @pytest.mark.parametrize("function", [None, _squared_error])
 def test_accumulation_and_a_loss_function(function, with_loss, tmp_path):
@@ -56,6 +57,7 @@ def test_accumulation_and_a_loss_function(function, with_loss, tmp_path):
     assert_follows(*trained("gpt2 causal", tmp_path, extras=extras, **options))
 
 
+@pytest.mark.slow
 def test_a_subclass_with_its_own_loss_runs_on_the_runtime(tmp_path):
     def doubled(base):
         class Doubled(base):
@@ -125,6 +127,7 @@ def test_one_run_trains_evaluates_generates_and_saves(tmp_path):
     torch.testing.assert_close(saved.state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_accelerates_variable_sets_the_precision(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     trainer = trainer_for("gpt2 causal", tmp_path, ours=True, max_steps=1)
