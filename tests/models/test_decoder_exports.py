@@ -152,6 +152,7 @@ def test_lora_on_a_gemm_head_matches_transformers(exported):
     assert worst_error(model.gradients, {n: t.grad for n, t in tensors.items()}) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "form"), [("gpt2", "dynamo"), ("llama", "merged")])
 def test_the_last_layer_matches_transformers(family, form, exported):
     model, rows = open_model(exported(family, form), ["last:1"]), make_rows()
@@ -267,6 +268,7 @@ def test_a_fixed_length_is_refused(exported, tmp_path):
         open_model(tmp_path, (), LORA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "form"), CACHED + OTHERS)
 def test_sizes_are_foreseen(family, form, exported, monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 5000)

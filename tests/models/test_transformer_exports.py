@@ -102,6 +102,7 @@ def as_pytorch_has_them(module, path, model):
     return gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("kind", MODELS)
 def test_gradients_match_pytorch(kind, exporter, tmp_path):

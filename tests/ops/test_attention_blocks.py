@@ -64,6 +64,7 @@ def assert_same(actual, expected, tolerance=1e-5):
         assert graphs.relative_error(actual[name], array) < tolerance, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_blocks_of_one_query_give_what_the_kernel_and_one_block_give(form, monkeypatch):
     expected = results(FORMS[form])
@@ -147,6 +148,7 @@ _GROUPED = ("com.microsoft.GroupQueryAttention", "y,key,value")
 _HEADS = {"num_heads": 8, "kv_num_heads": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads Linux's counters")
 @pytest.mark.parametrize(
     ("operator", "outputs", "rows", "length", "attributes"),

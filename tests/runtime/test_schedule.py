@@ -62,6 +62,7 @@ SAVINGS["everything"] = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -75,6 +76,7 @@ def test_no_saving_changes_the_loss_or_the_gradients(family, saving, built, plai
     assert worst_error(other_gradients, gradients) < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize(
     ("family", "precision", "trainable", "kind"),
