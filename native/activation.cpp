@@ -1,18 +1,9 @@
+#include "gate.h"
 #include "operators.h"
 
 namespace {
 
 enum Curve : uint8_t { kSwish, kGelu, kTanhGelu };
-
-// Each activation is `x * gate(x)`.
-struct Gate {
-  Floats value, slope;
-};
-
-INLINE Gate sigmoid(Floats z, Floats dz) {
-  const Floats odds = exponential(-magnitude(z)), larger = 1 / (1 + odds), smaller = odds * larger;
-  return {z < 0 ? smaller : larger, larger * smaller * dz};
-}
 
 template <Curve Kind>
 INLINE Gate gate(Floats x, float alpha) {

@@ -4,11 +4,12 @@
 // It takes a few queries at a time against all the keys that they see, so only those scores exist.
 // The backward pass computes them again.
 #include "operators.h"
+#include "rows.h"
 #include "tiles.h"
 
 namespace {
 
-enum Input : uint8_t { kQ, kK, kV, kSlots, kOwners, kCosines, kSines, kDy };
+enum Input : uint8_t { kQ, kK, kV, kSlots, kOwners, kCosines, kSines, kSinks, kDy };
 enum DenseInput : uint8_t { kBias = 3, kDenseDy };
 
 constexpr Size kQueries = 24;
@@ -21,28 +22,17 @@ struct Heads {
   T* at(Size token, Size head) const { return data + token * stride + head * width; }
 };
 
-// A row computes the tokens that it owns, which are its last. It shares those before them.
-struct Row {
-  const int64_t* slots;  // Null if its tokens simply follow each other.
-  Size first_token, first_query, length;
-  Size before;  // The sum of the earlier rows' lengths.
-  Size token(Size position) const {
-    return slots ? slots[2 * position + 1] : first_token + position;
-  }
-};
-
-struct Problem {
+struct Problem : Rows {
   Heads<const float> q, k, v;
   Size heads = 0, key_heads = 0, width = 0, padded = 0, window = 0;
   float scale = 1;
   bool causal = true;
   const float* bias = nullptr;
-  Size bias_steps[4] = {};  // For rows, heads, queries and keys. Zero where it is broadcast.
+  Size bias_steps[4] = {};       // For rows, heads, queries and keys. Zero where it is broadcast.
+  const float* sinks = nullptr;  // For each head, a logit that only adds to the denominator.
   const float *cosines = nullptr, *sines = nullptr;
   Size pairs = 0;
   bool interleaved = false;
-  Row* rows = nullptr;
-  Size row_count = 0, longest = 0, places = 0;
 
   Size key_head(Size head) const { return head / (heads / key_heads); }
   void rotate(const float* from, Size position, float direction, float* to) const;
@@ -93,34 +83,6 @@ Error read_heads(const Call& call, Problem& p) {
   return nullptr;
 }
 
-// `p.rows` has room for a row for each token.
-Error read_rows(const Call& call, Problem& p) {
-  const Tensor slots = call.input(kSlots), owners = call.input(kOwners);
-  const Size tokens = call.input(kQ).rows();
-  REQUIRE(slots.is<int64_t>() && slots.rank == 3 && slots.width() == 2,
-          "the slots must be int64, of shape [rows, length, 2]");
-  REQUIRE(owners.holds<int64_t>(2 * tokens),
-          "the owners must be int64, with a pair for each token");
-  const int64_t* owner = owners.as<int64_t>();
-  for (Size t = 0; t < tokens;) {
-    const Size index = owner[2 * t], first = owner[2 * t + 1];
-    REQUIRE(index >= 0 && index < slots.shape[0] && first >= 0 && first < slots.shape[1] &&
-                (t == 0 || index > owner[2 * t - 2]),
-            "the owners must be places in the rows, in order");
-    Row& row = p.rows[p.row_count++];
-    row = {slots.as<int64_t>() + 2 * index * slots.shape[1], t, first, first, p.places};
-    for (; t < tokens && owner[2 * t] == index; ++t, ++row.length)
-      REQUIRE(owner[2 * t + 1] == row.length && row.length < slots.shape[1] &&
-                  row.token(row.length) == t,
-              "a row's own tokens must follow each other, as the slots have them");
-    for (Size position = 0; position < first; ++position)
-      REQUIRE(row.token(position) >= 0 && row.token(position) < tokens, "a slot names no token");
-    p.longest = max(p.longest, row.length);
-    p.places += row.length;
-  }
-  return nullptr;
-}
-
 Error read_rotation(const Call& call, Problem& p) {
   const Tensor cosines = call.input(kCosines), sines = call.input(kSines);
   if (!cosines.given && !sines.given) return nullptr;
@@ -139,7 +101,11 @@ Error read(const Call& call, Row* rows, Problem& p) {
   REQUIRE(rows, kNoMemory);
   p.rows = rows;
   TRY(read_heads(call, p));
-  TRY(read_rows(call, p));
+  TRY(p.read_maps(call.input(kSlots), call.input(kOwners), call.input(kQ).rows()));
+  const Tensor sinks = call.input(kSinks);
+  REQUIRE(!sinks.given || sinks.holds<float>(p.heads),
+          "the sinks must be float32, with one for each head");
+  p.sinks = sinks.as<float>();
   return read_rotation(call, p);
 }
 
@@ -160,9 +126,7 @@ Error read_dense(const Call& call, Row* rows, Problem& p) {
   p.v.data = v.as<float>();
   p.rows = rows;
   if (q.size() == 0) return nullptr;
-  p.longest = length;
-  for (; p.row_count < q.shape[0]; p.places += length)
-    rows[p.row_count++] = {nullptr, p.places, 0, length, p.places};
+  p.lay_out(q.shape[0], length);
   if (!bias.given) return nullptr;
   REQUIRE(bias.is<float>() && bias.rank == 4, "the bias must be float32, with four axes");
   const Size scores[] = {q.shape[0], p.heads, length, length};
@@ -291,7 +255,10 @@ class Task {
       for (Size j = p_.causal ? first + i + 1 - start_ : seen_; j < whole; ++j)
         scores[j] = -kInfinity;
       if (p_.bias) add_bias(first + i, scores);
-      scale_by(scores, whole, 1 / exponentiate(scores, whole, largest_of(scores, whole)));
+      const float sink = p_.sinks ? p_.sinks[head_] : -kInfinity;
+      const float largest = max(largest_of(scores, whole), sink);
+      const float drained = p_.sinks ? exponential(splat(sink - largest))[0] : 0;
+      scale_by(scores, whole, 1 / (exponentiate(scores, whole, largest) + drained));
     }
   }
 

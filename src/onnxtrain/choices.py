@@ -8,7 +8,7 @@ Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Parallel = Literal["data", "zero3", "pipeline"]
 ScheduleKind = Literal["constant", "linear", "cosine"]
 ReportTo = Literal["html", "tensorboard", "none"]
-ExportFormat = Literal["adapter", "peft", "merged"]
+ExportFormat = Literal["adapter", "peft", "merged", "source", "genai"]
 OptimizerKind = Literal["adamw", "sgd"]
 Tied = Literal["send", "copy"]
 

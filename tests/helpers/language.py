@@ -9,9 +9,12 @@ import numpy as np
 import onnx
 import onnxruntime_genai
 import pytest
+import reference
+import torch
 from rows import reading
 from tiny_models import VOCABULARY
 
+from onnxtrain import LoRA
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.models import decoder_graph
 from onnxtrain.models.folder import ModelFolder
@@ -21,6 +24,10 @@ from onnxtrain.runtime.program import Keep
 from onnxtrain.tasks.causal_lm import CausalLM
 from onnxtrain.tasks.task import Recipe
 from onnxtrain.training.step import Strategy
+
+TOLERANCE = 1e-4
+LORA = LoRA(rank=4, alpha=8)
+EXACT = "accuracy_level=0"  # The builder's default rounds activations, in deployment only.
 
 
 def make_rows(lengths=(14, 5, 9, 11), seed=0):
@@ -99,6 +106,51 @@ def randomise(model, seed=1):
 def worst_error(actual, expected):
     assert actual.keys() == expected.keys()
     return max(graphs.relative_error(actual[name], expected[name]) for name in expected)
+
+
+def check_lora(original, folder, rows, lora=LORA, smoothing=0.0, adjust=None):
+    model = randomise(open_model(folder, (), lora))
+    loss = model.accumulate(rows, smoothing)
+    oracle = reference.transformers_model(original, folder)
+    oracle = adjust(oracle, folder) if adjust else oracle
+    tensors = reference.add_lora(oracle, model.parameters, lora.alpha / lora.rank)
+    expected = reference.mean_loss(oracle, rows, smoothing)
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=TOLERANCE)
+    assert worst_error(model.gradients, {n: t.grad for n, t in tensors.items()}) < TOLERANCE
+    return model
+
+
+def stock_loss(graph, rows):
+    """The mean loss of a model file on the stock runtime, a row at a time."""
+    session, total = graphs.session(graph), 0
+    windows = {
+        name: attribute.i
+        for node in onnx.load(graph, load_external_data=False).graph.node
+        if any(each.name == "sliding_window_cache" for each in node.attribute)
+        for attribute in node.attribute
+        if attribute.name == "local_window_size"
+        for name in node.input[3:5]
+    }
+    width = json.loads((graph.parent / "genai_config.json").read_text())["model"]["decoder"]
+    for row in rows:
+        ids, feeds = np.asarray(row.ids, np.int64)[None], {}
+        for each in session.get_inputs():
+            if each.name.startswith("past"):
+                sizes = [1, 0, windows.get(each.name, 0), width["head_size"]]
+                shape = [
+                    a if isinstance(a, int) else b for a, b in zip(each.shape, sizes, strict=False)
+                ]
+                feeds[each.name] = np.zeros(shape, "f2" if "16" in each.type else "f4")
+            elif each.name == "position_ids":
+                feeds[each.name] = np.tile(np.arange(ids.size), [3, 1, 1][-len(each.shape) :])
+        feeds |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        logits = torch.tensor(session.run(["logits"], feeds)[0][0, :-1]).double()
+        losses = torch.nn.functional.cross_entropy(
+            logits, torch.tensor(ids[0, 1:]), reduction="none"
+        )
+        total += losses[row.supervised[1:]].sum().item()
+    return total / sum(row.supervised.sum() for row in rows)
 
 
 def genai_generator(folder, ids, adapter=None):

@@ -47,9 +47,45 @@ def linear_weights(folder):
     return weights
 
 
+def expert_weights(folder):
+    """Each quantized stack of experts as `[experts, N, K]`, by the builder's name for it."""
+    graph = onnx.load(folder / "model.onnx").graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {}
+    for node in (node for node in graph.node if node.op_type == "QMoE"):
+        (bits,) = (each.i for each in node.attribute if each.name == "expert_weight_bits")
+        for codes, scales in (node.input[2:4], node.input[5:7]):
+            shifts, sizes = np.arange(0, 8, bits, dtype=np.uint8), stored[codes].shape[:2]
+            levels = ((stored[codes][..., None] >> shifts) & (2**bits - 1)).astype(np.float32)
+            factors = stored[scales].reshape(*sizes, -1, 1).astype(np.float32)
+            blocks = levels.reshape(*factors.shape[:3], -1) - 2 ** (bits - 1)
+            weights[codes.removesuffix(".qweight")] = (blocks * factors).reshape(*sizes, -1)
+    return weights
+
+
+_RENAMED = {
+    r"language_model\.": "",
+    r"self_attn\.(dense|out_proj)": "self_attn.o_proj",
+    r"feed_forward\.w1": "mlp.gate_proj",
+    r"feed_forward\.w3": "mlp.up_proj",
+    r"feed_forward\.w2": "mlp.down_proj",
+    r"in_proj_(\w+)": r"\1_proj",
+    r"shared_expert\.": "",
+    r"mlp\.shared_expert_gate": "shared_expert_gate",
+    r"(mlp|feed_forward)\.(gate|router)$": "moe.router",
+    r"(mlp|feed_forward)\.experts": "moe.experts",
+}
+
+
+def our_name(name):
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def builder_names(name):
     """The builder's layers that make up one of Transformers', which may be packed into a third."""
-    name = name.replace("self_attn", "attn").replace("attn.dense", "attn.o_proj")
+    name = our_name(name).replace("self_attn", "attn")
     scope = name.rpartition(".")[0]
     return [f"{scope}.gate_proj", f"{scope}.up_proj"] if name.endswith("gate_up_proj") else [name]
 
@@ -59,12 +95,22 @@ def packed_name(name):
 
 
 def transformers_model(original, folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        original, dtype=torch.float32, attn_implementation="eager"
-    )
-    weights = linear_weights(folder)
-    layers = {n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
-    for name, layer in layers.items():
+    config = transformers.AutoConfig.from_pretrained(original)
+    sees = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(original, dtype=torch.float32, attn_implementation="eager")
+    weights, experts = linear_weights(folder), expert_weights(folder)
+    for name, parameter in model.named_parameters():
+        if (stack := experts.get(our_name(name))) is not None:
+            if config.model_type == "gpt_oss":
+                stack = stack.swapaxes(1, 2)
+            elif name.endswith("gate_up_proj"):  # The builder interleaves the two halves.
+                stack = np.concatenate([stack[:, 0::2], stack[:, 1::2]], 1)
+            parameter.data.copy_(torch.tensor(stack))
+    for name, layer in model.named_modules():
+        is_layer = isinstance(layer, torch.nn.Linear) or our_name(name).endswith("moe.router")
+        if not is_layer or ".visual." in name:
+            continue
         for source in builder_names(name):
             # A packed weight gives up its rows to its layers in turn.
             packed = packed_name(source)
@@ -94,8 +140,9 @@ def add_lora(model, parameters, scale):
     tensors = {name: torch.tensor(a, requires_grad=True) for name, a in parameters.items()}
     packed = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
     for name, layer in model.named_modules():
-        scope, dot, last = name.replace("self_attn.dense", "self_attn.o_proj").rpartition(".")
-        parts = [scope + dot + part for part in packed.get(last, [last])]
+        scope, dot, last = our_name(name).rpartition(".")
+        is_whole = f"{our_name(name)}.lora_A.weight" in tensors
+        parts = [scope + dot + part for part in ([last] if is_whole else packed.get(last, [last]))]
         if f"{parts[0]}.lora_A.weight" in tensors:
             pairs = [[tensors[f"{part}.lora_{side}.weight"] for side in "AB"] for part in parts]
             layer.register_forward_hook(

@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 import reference
 import torch
-from language import genai_logits, make_rows, open_model, randomise, worst_error
+from language import (
+    EXACT,
+    LORA,
+    TOLERANCE,
+    check_lora,
+    genai_logits,
+    make_rows,
+    open_model,
+    randomise,
+    worst_error,
+)
 from tiny_models import FAMILIES
 
 from onnxtrain import LoRA
@@ -14,26 +24,10 @@ from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.partition import stages
 
-TOLERANCE = 1e-4
-LORA = LoRA(rank=4, alpha=8)
-EXACT = "accuracy_level=0"  # The builder's default rounds activations, in deployment only.
-
 
 @pytest.fixture(autouse=True)
 def small_stages(monkeypatch):
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 20_000)
-
-
-def check_lora(original, folder, rows, lora=LORA, smoothing=0.0):
-    model = randomise(open_model(folder, (), lora))
-    loss = model.accumulate(rows, smoothing)
-    oracle = reference.transformers_model(original, folder)
-    tensors = reference.add_lora(oracle, model.parameters, lora.alpha / lora.rank)
-    expected = reference.mean_loss(oracle, rows, smoothing)
-    expected.backward()
-    assert loss == pytest.approx(expected.item(), rel=TOLERANCE)
-    assert worst_error(model.gradients, {n: t.grad for n, t in tensors.items()}) < TOLERANCE
-    return model
 
 
 def oracle_gradient(oracle, name):

@@ -110,17 +110,24 @@ def export(
     run: Run,
     form: Annotated[
         ExportFormat,
-        Option("--format", help="A switchable .onnx_adapter, a PEFT adapter, or merged weights."),
+        Option(
+            "--format",
+            help="A switchable .onnx_adapter, a PEFT adapter, merged weights, the files that the "
+            "source had, or a genai folder like RUN/model.",
+        ),
     ],
     output: Annotated[
         Path | None, Option(metavar="FOLDER", help="A new or empty folder. Default: RUN/FORMAT.")
+    ] = None,
+    adapter_bits: Annotated[
+        int | None, Option(metavar="8", help="Smaller adapters, which decode faster.")
     ] = None,
     data: Scored = None,
     base: Base = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a run's result in another form."""
-    show(jobs.export(run, form, output, data=data, base=base), as_json)
+    show(jobs.export(run, form, output, data=data, base=base, adapter_bits=adapter_bits), as_json)
 
 
 @app.command(epilog="Example: onnxtrain report run")

@@ -125,7 +125,8 @@ def show_inspection(found: Mapping[str, Any]) -> None:
     def uses(weight: Mapping[str, Any]) -> str:
         own = "train as float" if weight["stored_as"] == "packed" else "train"
         ways = f"{own}, LoRA" if weight["lora"] else own if weight["trainable"] else "no gradient"
-        return f"{weight['shape']!s:18}  {weight['stored_as']:8}  {ways}"
+        form = weight["operator" if weight["stored_as"] == "packed" else "stored_as"]
+        return f"{weight['shape']!s:18}  {form:11}  {ways}"
 
     _table(_by_layer({weight["name"]: uses(weight) for weight in weights}), "  ")
     if found["constants"]:

@@ -153,6 +153,11 @@ class Tensor:
     def zeros_like(self) -> Tensor:
         return self.builder.full(self.shape, 0, self.dtype)
 
+    def filled(self, number: float, dtype: ir.DataType | None = None) -> Tensor:
+        """One number in this tensor's shape, by elementwise operators, which unpadding follows."""
+        fill = self.builder.constant(number, dtype or self.dtype)
+        return self.op("IsNaN").where(fill, fill)
+
     def reshape(self, *sizes: Size) -> Tensor:
         return self.op("Reshape", self.builder.sizes(*sizes), allowzero=1)
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -159,24 +159,27 @@ def read_proto(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def weight_files(path: Path) -> set[str]:
-    """Where the graph says that its external weights are, from its own folder."""
+def weight_places(path: Path) -> dict[str, str]:
+    """The file of each external weight, by the weight's name, from the graph's own folder."""
     try:
         model = ir.serde.deserialize_model(read_proto(path))
     except ir.serde.SerdeError:
-        return set()  # Loading it will say what is wrong.
+        return {}  # Loading it will say what is wrong.
     tensors = [value.const_value for g in model.graphs() for value in g.initializers.values()]
     tensors += [a.value for node in model.graph.all_nodes() for a in node.attributes.values()]
-    return {str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)}
+    external = (each for each in tensors if isinstance(each, ir.ExternalTensor))
+    return {each.name or str(each.location): str(each.location) for each in external}
 
 
-def past_links(path: Path) -> tuple[bytes, Path] | None:
-    """The graph with its weights' true places, and their common folder, if links lead far.
+def past_links(
+    path: Path, edit: Callable[[ir.Model], None] | None = None
+) -> tuple[bytes, Path] | None:
+    """The graph with its weights' true places, and their common folder, unless the path will do.
 
     The runtime refuses the links of a Hub cache that shares its files between repositories.
     """
     near = path.parent.resolve(), path.resolve().parent
-    if all(file.resolve().parent in near for file in path.parent.iterdir()):
+    if not edit and all(file.resolve().parent in near for file in path.parent.iterdir()):
         return None
     model, reader = ir.from_proto(read_proto(path)), _WeightReader(path)
     stored = {
@@ -185,8 +188,10 @@ def past_links(path: Path) -> tuple[bytes, Path] | None:
         for value in graph.initializers.values()
         if isinstance(tensor := value.const_value, ir.ExternalTensor)
     }
+    if edit:
+        edit(model)
     if not stored:
-        return None
+        return edit and (ir.to_proto(model).SerializeToString(), path.parent)
     folder = Path(os.path.commonpath([place.parent for _, place in stored.values()]))
     for value, (old, place) in stored.items():
         where = place.relative_to(folder).as_posix(), old.offset, old.length

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxtrain.graph.dims import known
 from onnxtrain.graph.walk import bodies, downstream, made_by, operator_of
 
 
@@ -27,6 +28,10 @@ class Trait(enum.Flag):
     ALONG_AXIS = enum.auto()
     """It treats each position on the axes before `axis` alone."""
     ELEMENTWISE = enum.auto()
+    TOKENWISE = enum.auto()
+    """It treats each position on the first two axes alone, whatever its inputs' ranks."""
+    POSITIONAL = enum.auto()
+    """Each token's result depends only on that token and on its position."""
     ACTIVATION = enum.auto()
     NORM = enum.auto()
     CHEAP = enum.auto()
@@ -62,10 +67,12 @@ class Description:
     traits: Trait = Trait.NONE
     roles: Sequence[str] = ()
     """What PyTorch calls each input, if the operator is a layer."""
-    quantized: int | None = None
-    """The input that holds a quantized weight."""
+    quantized: Sequence[int] = ()
+    """The inputs that hold quantized weights."""
     settings: Sequence[int] = ()
     """The inputs that configure it. A constant there is not a weight to train."""
+    maps: int | None = None
+    """If it is causal and can run on unpadded tokens, the input from which it takes their maps."""
 
 
 DESCRIPTIONS: dict[str, Description] = {}
@@ -84,6 +91,16 @@ def description_of(node: ir.Node) -> Description:
 def has(node: ir.Node, traits: Trait) -> bool:
     """Whether the node has any of these traits."""
     return bool(description_of(node).traits & traits)
+
+
+def axis_of(node: ir.Node) -> int | None:
+    """The one axis that a node with the trait `ALONG_AXIS` works on, if the file shows that."""
+    if node.op_type != "ReduceSum":
+        is_first = node.op_type in ("Split", "GatherElements", "ScatterElements")
+        return node.attributes.get_int("axis", 0 if is_first else -1)
+    axes = known(node.inputs[1]) if len(node.inputs) > 1 else None
+    keeps = node.attributes.get_int("keepdims", 1)
+    return int(axes.item()) if keeps and axes is not None and axes.size == 1 else None
 
 
 def operators_with(trait: Trait) -> list[str]:

@@ -8,16 +8,21 @@ from onnxtrain.choices import ExportFormat, require_choice
 from onnxtrain.data.given_rows import GivenRows, as_file
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export import peft
+from onnxtrain.export.source_layout import write_source
 from onnxtrain.export.switchable import write_switchable
 from onnxtrain.files import StrPath, new_folder, require_empty
 from onnxtrain.jobs.progress import Progress
 from onnxtrain.jobs.resolving import recipe_of
 from onnxtrain.jobs.stored_run import StoredRun
+from onnxtrain.lora.compact import compact
 from onnxtrain.lora.linears import linears_of
 from onnxtrain.lora.merge import merge
 from onnxtrain.models.convert import is_conversion
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.tasks.causal_lm import CausalLM
+from onnxtrain.tasks.task import Task
+
+_UNMERGED = ("genai", "source")
 
 
 @explained
@@ -28,20 +33,25 @@ def export(
     *,
     data: GivenRows | None = None,
     base: StrPath | None = None,
+    adapter_bits: int | None = None,
 ) -> dict[str, Any]:
-    """Write a run's result as a switchable adapter, a PEFT adapter, or merged weights."""
+    """Write a run's result as an adapter, or as a whole model in genai's or its source's layout."""
     require_choice("format", format, ExportFormat)
+    if adapter_bits is not None and (adapter_bits != 8 or format not in _UNMERGED):
+        raise OnnxTrainError("--adapter-bits takes 8, and --format genai or --format source.")
     with Progress() as observer, as_file(data, "data", observer) as file:
         stored = StoredRun(run, base, observer)
         settings, folder = stored.settings, Path(output or Path(run, format))
         task = stored.base_task(recipe_of(settings))
         assert isinstance(task, CausalLM)
         require_empty(folder)
-        if format != "merged" and settings.trainable:
+        if format in ("adapter", "peft") and settings.trainable:
             raise OnnxTrainError(
                 f"{run} trained the model's own weights (--train {settings.train}), "
                 f"which an adapter cannot hold. Deploy {stored.folder.model}."
             )
+        if adapter_bits and not settings.has_lora:
+            raise OnnxTrainError(f"{run} trained no adapters. Drop --adapter-bits.")
         if stored.folder.model.exists():
             task.model.stop_at(stored.tuned.stop_ids)
         task.network.hold()
@@ -52,8 +62,13 @@ def export(
                 write_switchable(task.model, task.network, task.vocabulary, target)
             elif format == "peft":
                 _write_peft(task, settings.model, target)
-            else:
+            elif format == "merged":
                 report = _write_merged(stored, task, target, file)
+            else:
+                graph = _write_unmerged(task, format, bool(adapter_bits), target)
+                if adapter_bits:
+                    tuned = {"float_adapters": task, "8_bit_adapters": stored.task(graph)}
+                    report = _losses(stored, tuned, file)
     return {"output": str(folder), **report}
 
 
@@ -74,17 +89,36 @@ def _write_peft(task: CausalLM, source: str, target: Path) -> None:
     )
 
 
+def _write_unmerged(task: CausalLM, format: str, in_8_bits: bool, target: Path) -> ModelFolder:
+    model = task.network.deployed(task.network.parameters)
+    if in_8_bits:
+        adapters = task.network.tuning.adapters.values()
+        compact(model, {name for adapter in adapters for name in (adapter.a, adapter.b)})
+    if format == "genai":
+        task.model.write(model, target, task.vocabulary)
+    elif notice := write_source(task.model, model, target):
+        task.observer.notify(notice)
+    return ModelFolder.at(target)
+
+
 def _write_merged(run: StoredRun, task: CausalLM, target: Path, data: str | None) -> dict[str, Any]:
-    rows, network = run.validation(task.corpus, data), task.network
+    network = task.network
     merged = network.tuning.with_weights(network.parameters)
     report = merge(merged.graph, network.tuning.adapters, network.parameters).report()
     task.model.write(merged, target, task.vocabulary)
-    if rows is None:
-        task.observer.notify(
+    tasks = {"unmerged": task, "merged": run.task(ModelFolder.at(target))}
+    return report | _losses(run, tasks, data)
+
+
+def _losses(run: StoredRun, tasks: dict[str, Task[Any, Any]], data: str | None) -> dict[str, Any]:
+    """What rounding has cost: each task's loss on the first one's validation rows."""
+    first = next(iter(tasks.values()))
+    if (rows := run.validation(first.corpus, data)) is None:
+        first.observer.notify(
             "The run has no validation rows at hand. Pass --data to compare losses."
         )
-        return report
-    return report | {
-        f"{name}_loss": each.evaluate(rows, f"Scoring {name}")["loss"]
-        for name, each in {"unmerged": task, "merged": run.task(ModelFolder.at(target))}.items()
+        return {}
+    return {
+        f"{name}_loss": task.evaluate(rows, f"Scoring {name.replace('_', ' ')}")["loss"]
+        for name, task in tasks.items()
     }

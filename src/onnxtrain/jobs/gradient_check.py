@@ -19,6 +19,7 @@ from onnxtrain.jobs.inspection import trace
 from onnxtrain.jobs.progress import Progress
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.lora.linears import linears_of
+from onnxtrain.models.decoder import state_shape
 from onnxtrain.models.folder import GENAI_CONFIG, ModelFolder
 from onnxtrain.models.hub import located
 from onnxtrain.models.sample_inputs import random_inputs, read_inputs
@@ -29,7 +30,7 @@ from onnxtrain.quantization.integers import layer_weights
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.program import Keep, Program
-from onnxtrain.runtime.session import Session
+from onnxtrain.runtime.session import stock_session
 from onnxtrain.weights.selection import expose_weights
 
 TOLERANCE = 5e-4
@@ -62,9 +63,10 @@ def _check(
     random = np.random.default_rng(seed)
     network, feeds = _network(path, inputs, random, observer)
     try:
-        stock = Session(path).run(feeds)
+        stock = stock_session(path).run(feeds)
         if inputs is None:  # Training takes an empty cache where the file wants a window's size.
-            feeds |= {n: a[:, :, :0] for n, a in feeds.items() if n[:4] == "past" and a.ndim == 4}
+            pasts = (v for v in network.inputs if name_of(v)[:4] == "past" and not state_shape(v))
+            feeds |= {n: feeds[n][:, :, :0] for n in map(name_of, pasts) if feeds[n].ndim == 4}
         outputs = network.forward(feeds, training=False)[0]
     except OnnxTrainError as cause:
         hint = "" if inputs else "\nThe inputs were made up. Pass real ones with --inputs FILE.npz."

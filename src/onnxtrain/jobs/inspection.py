@@ -20,8 +20,9 @@ from onnxtrain.lora.linears import linears_of
 from onnxtrain.lora.tuning import Tuning
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.models.hub import located
-from onnxtrain.passes import modes
+from onnxtrain.passes import merged_decoder, modes
 from onnxtrain.passes.prepare import prepare
+from onnxtrain.quantization import qoperators
 from onnxtrain.quantization.integers import layer_weights
 from onnxtrain.weights.selection import Weight, constants_of, expose_weights
 
@@ -37,6 +38,7 @@ def _inspect(folder: ModelFolder) -> dict[str, Any]:
     model = storage.load(folder.graph)
     graph = model.graph
     opsets = {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
+    merged_decoder.lift(graph)
     expose_weights(model)
     modes.for_inference(graph)
     weights = layer_weights(graph)
@@ -50,12 +52,14 @@ def _inspect(folder: ModelFolder) -> dict[str, Any]:
 
     def describe(weight: Weight) -> dict[str, Any]:
         tensor, linear = tensor_of(weight.value), linears.get(weight.value)
-        quantized_shape = linear and weight.is_quantized and [linear.outputs, linear.inputs]
+        is_matrix = weight.is_quantized and weight.users[0].op_type != qoperators.CONV
+        quantized_shape = linear and is_matrix and [linear.outputs, linear.inputs]
         return {
             "name": weight.name,
             "onnx_name": weight.value.name,
             "shape": quantized_shape or list(tensor.shape.numpy()),
             "stored_as": "packed" if weight.is_quantized else tensor.dtype.numpy().name,
+            "operator": weight.users[0].op_type,
             "bytes": tensor.nbytes,
             "trainable": weight.value.name not in stopped,
             "lora": linear is not None and weight.value.name not in stopped,

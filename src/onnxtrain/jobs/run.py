@@ -65,9 +65,15 @@ class Run:
         return trying.predict(self.path, rows)
 
     def export(
-        self, format: ExportFormat, output: StrPath | None = None, *, data: GivenRows | None = None
+        self,
+        format: ExportFormat,
+        output: StrPath | None = None,
+        *,
+        data: GivenRows | None = None,
+        adapter_bits: int | None = None,
     ) -> Path:
         """Write the result in another form, and return its folder."""
-        return Path(
-            exporting.export(self.path, format, output, data=data, base=self._base)["output"]
+        written = exporting.export(
+            self.path, format, output, data=data, base=self._base, adapter_bits=adapter_bits
         )
+        return Path(written["output"])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,8 +10,10 @@ import onnx_ir as ir
 from onnxtrain.arguments import explained
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight
-from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.lora.linears import Linear, Part, linears_of
+from onnxtrain.graph.storage import Array, name_of, tensor_of
+from onnxtrain.graph.walk import operator_of
+from onnxtrain.lora.linears import Linear, Part, linears_of, routers_of
+from onnxtrain.quantization import qoperators
 from onnxtrain.weights.selection import is_head, matching
 
 
@@ -21,7 +23,7 @@ class LoRA:
     """Adds `alpha / rank * B @ A` to each target layer's weight, which stays as it is stored.
 
     `targets` are layer names or patterns, such as `"q_proj"`. The default is every linear layer
-    but a language model's head.
+    but a language model's head and the routers of experts.
     """
 
     rank: int = 16
@@ -89,7 +91,7 @@ def choose_adapters(
         )
     parts = {part.name: (linear, part) for linear in linears for part in linear.parts}
     aliases = whole or layer_aliases(linears)
-    chosen = {name for name in aliases if not is_head(name)}
+    chosen = {name for name in aliases if not is_head(name)} - routers_of(graph, linears)
     if lora.targets is not None:
         targets = [lora.targets] if isinstance(lora.targets, str) else lora.targets
         chosen = {name for target in targets for name in matching(target, aliases, "linear layer")}
@@ -171,6 +173,8 @@ def _attach(
                 ups.append(up)
         if not downs:
             continue
+        if operator_of(linear.node) in qoperators.LAYERS:
+            linear = replace(linear, node=qoperators.expose_float_operator(linear.node))
         # The adapters of a fused projection share two matmuls, the second block-diagonal.
         down = (
             branch.add("Concat", *downs, axis=int(not transposed)) if len(downs) > 1 else downs[0]
@@ -178,8 +182,12 @@ def _attach(
         up = branch.add("Concat", *ups, axis=int(transposed)) if len(ups) > 1 else ups[0]
         if transposed:
             down, up = branch.add("Transpose", down), branch.add("Transpose", up)
-        if linear.inside_attention:
-            adapted = branch.add("Add", linear.node.inputs[1], branch.add("MatMul", down, up))
+        if linear.inside_attention or linear.node.op_type == "Conv":
+            update = branch.add("MatMul", down, up)
+            if linear.node.op_type == "Conv":
+                shape = branch.constant(np.array(tensor_of(linear.weight).shape.numpy(), np.int64))
+                update = branch.add("Reshape", branch.add("Transpose", update), shape)
+            adapted = branch.add("Add", linear.node.inputs[1], update)
             linear.node.replace_input_with(1, adapted)
             graph.insert_before(linear.node, branch.nodes)
             continue

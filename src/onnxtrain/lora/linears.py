@@ -1,13 +1,17 @@
-"""Finding the matmuls of activations with a stored matrix."""
+"""Finding the matmuls of activations with a stored matrix. A `QLinearConv` counts as one."""
 
 import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxtrain.autodiff.rules.experts import MOE, QMOE, ROUTER
 from onnxtrain.graph.dims import known
 from onnxtrain.graph.storage import tensor_of
-from onnxtrain.graph.walk import MICROSOFT, operator_of
+from onnxtrain.graph.walk import MICROSOFT, free_values, nodes_for, operator_of, reads
+from onnxtrain.quantization import qoperators
 from onnxtrain.quantization.integers import BLOCKED, integer_matmul, layer_weights
 
 _ATTENTION = f"{MICROSOFT}.Attention"
@@ -51,7 +55,7 @@ class Linear:
     @property
     def precision(self) -> ir.DataType:
         """The type of the activations, read off whatever gives the matrix its float type."""
-        if self.quantizer is not None:
+        if self.quantizer is not None or operator_of(self.node) in qoperators.LAYERS:
             return ir.DataType.FLOAT
         value = self.node.inputs[2 if self.node.op_type in BLOCKED else 1]
         while value is not None and (node := value.producer()) is not None:
@@ -86,6 +90,8 @@ def linears_of(graph: ir.Graph) -> list[Linear]:
             quantizer, operand = matmul.first, matmul.kernel.inputs[1]
         elif node.op_type in ("MatMul", "Gemm", *BLOCKED) or operator_of(node) == _ATTENTION:
             quantizer, operand = None, node.inputs[1]
+        elif operator_of(node) in qoperators.LAYERS:
+            quantizer, operand = None, node.inputs[qoperators.WEIGHT]
         else:
             continue
         weight, flipped = _stored(operand)
@@ -94,11 +100,25 @@ def linears_of(graph: ir.Graph) -> list[Linear]:
         if node.op_type in BLOCKED:
             sizes = node.attributes["K"].as_int(), node.attributes["N"].as_int()
             linears.append(Linear(node, names[weight], weight, *sizes, stored_by_output=True))
-        elif len(shape := tensor_of(weight).shape.numpy()) == 2:
+        elif len(shape := tensor_of(weight).shape.numpy()) > 2 and node.op_type == qoperators.CONV:
+            sizes = math.prod(shape[1:]), shape[0]
+            linears.append(Linear(node, names[weight], weight, *sizes, stored_by_output=True))
+        elif len(shape) == 2:
             flipped ^= bool(node.attributes.get_int("transB"))
             inputs, outputs = shape[::-1] if flipped else shape
             linears.append(Linear(node, names[weight], weight, inputs, outputs, flipped, quantizer))
     return linears
+
+
+def mixtures_of(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph if operator_of(node) in (MOE, QMOE)]
+
+
+def routers_of(graph: ir.Graph, linears: Sequence[Linear]) -> set[str]:
+    """The names of the layers that choose among experts."""
+    results = {linear.node.outputs[0]: linear.name for linear in linears}
+    logits = [reads(node)[ROUTER] for node in mixtures_of(graph)]
+    return {results[v] for v in free_values(nodes_for(logits, results), logits) if v in results}
 
 
 def _stored(value: ir.Value | None) -> tuple[ir.Value | None, bool]:

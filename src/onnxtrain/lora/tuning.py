@@ -10,8 +10,9 @@ from onnxtrain.errors import listing
 from onnxtrain.graph import editing, mapping
 from onnxtrain.graph.stage_record import record_of
 from onnxtrain.graph.storage import Array, name_of, tensor_of
+from onnxtrain.graph.walk import reads
 from onnxtrain.lora import adapters as adapting
-from onnxtrain.lora.linears import linears_of
+from onnxtrain.lora.linears import linears_of, mixtures_of, routers_of
 from onnxtrain.passes.widening import HALF, widen
 from onnxtrain.quantization.dequantize import dequantize
 from onnxtrain.quantization.integers import layer_weights
@@ -40,17 +41,23 @@ class Tuning:
         self._stored_names = {name_of(weight.value) for weight in chosen}
         unnamed = (each for each in chosen if {*each.aliases}.isdisjoint(trainable or ()))
         self._doubtful = [weight.name for weight in doubtful(unnamed)]
-        self.dequantized = [weight.name for weight in chosen if weight.is_quantized]
         values = [
             dequantize(graph, weight) if weight.is_quantized else weight.value for weight in chosen
         ]
         editing.prune(graph)
+        gone = (w for w in weights if w in chosen or not w.value.is_initializer())
+        self.dequantized = [weight.name for weight in gone if weight.is_quantized]
         self.weights = {name_of(v): w.name for v, w in zip(values, chosen, strict=True)}
         """The readable name of each trained weight, by its name in the graph."""
         layers = stage.layers if stage else None
         self.adapters = adapting.choose_adapters(graph, lora, layers) if lora else {}
         fused = [w.name for w in weights if w.is_quantized and w.users[0].op_type == "QAttention"]
         self._passed_over = fused if lora else []
+        self._routers = (
+            routers_of(graph, linears_of(graph)) - self.adapters.keys() if lora else set()
+        )
+        mixtures = mixtures_of(graph) if lora else []
+        self._fixed_mixtures = sum(reads(node)[2].name not in self.weights for node in mixtures)
 
     def notice(self) -> str | None:
         """What the user would not expect of this choice of weights."""
@@ -68,6 +75,12 @@ class Tuning:
         if self._passed_over:
             notices.append(
                 f"QAttention takes no LoRA, so these get none: {listing(self._passed_over, 3)}."
+            )
+        if self._fixed_mixtures:
+            routers = f", and {len(self._routers)} routers" if self._routers else ""
+            notices.append(
+                f"LoRA leaves out the experts of {self._fixed_mixtures} layers{routers}. "
+                "These stay as they are."
             )
         if self.stage and (copies := [n for n in self.stage.copied if n in self._stored_names]):
             notices.append(

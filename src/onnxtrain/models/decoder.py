@@ -4,6 +4,7 @@ import copy
 import datetime
 import functools
 import math
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.models import merged_decoder
 from onnxtrain.models.folder import (
     GENAI_CONFIG,
     GENERATION_CONFIG,
@@ -24,11 +24,13 @@ from onnxtrain.models.folder import (
     fingerprint,
     stop_ids_in,
 )
-from onnxtrain.models.merged_decoder import USE_CACHE
 from onnxtrain.ops.quantized import is_quantized
+from onnxtrain.passes import merged_decoder
+from onnxtrain.passes.merged_decoder import USE_CACHE
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 _PAST, _PRESENT = "past_key_values.", "present."
+_PAST_PREFIX = re.compile("^past(_key_values)?")
 _GPT2_SPELLINGS = {
     "n_positions": "max_position_embeddings",
     "n_embd": "hidden_size",
@@ -42,13 +44,16 @@ class Decoder:
         self._model = storage.load(folder.graph)
         graph = self._model.graph
         self.inputs = {name_of(v): v for v in graph.inputs if not v.is_initializer()}
-        self.caches = {n: n.replace(_PAST, _PRESENT) for n in self.inputs if n.startswith(_PAST)}
-        """The output that follows each cache input."""
+        self.caches = {n: _PAST_PREFIX.sub("present", n) for n in self.inputs if n[:4] == "past"}
+        """The output that follows each cache, or each state of a fixed size."""
         self._check_interface([name_of(value) for value in graph.outputs])
         merged_decoder.lift(graph)
         self.is_quantized = is_quantized(graph)
         self.takes_one_row = (self.inputs[IDS].shape or (None,))[0] == 1
         """Whether the export fixed the batch size."""
+        positions = self.inputs[POSITIONS].shape if POSITIONS in self.inputs else None
+        self._position_axes = (3,) if len(positions or ()) == 3 else ()
+        """Time, height and width, which are equal for text."""
         self._genai = folder.config(GENAI_CONFIG)
         original = folder.config("config.json")
         self._original = {_GPT2_SPELLINGS.get(key, key): each for key, each in original.items()}
@@ -82,7 +87,7 @@ class Decoder:
         feeds = {
             IDS: ids,
             MASK: places < lengths[:, None],
-            POSITIONS: np.broadcast_to(places[cached:], ids.shape),
+            POSITIONS: np.broadcast_to(places[cached:], (*self._position_axes, *ids.shape)),
             USE_CACHE: np.array([cached > 0]),
         }
         return {
@@ -95,8 +100,10 @@ class Decoder:
         caches = {}
         for name in names:
             value = self.inputs[name]
-            heads, width = self._cache_size(value)
-            caches[name] = np.zeros((rows, heads, empty_cache_length(value), width), _dtype(value))
+            if (shape := state_shape(value)) is None:
+                heads, width = self._cache_size(value)
+                shape = heads, empty_cache_length(value), width
+            caches[name] = np.zeros((rows, *shape), _dtype(value))
         return caches
 
     def stop_at(self, ids: Iterable[int]) -> None:
@@ -109,16 +116,22 @@ class Decoder:
         config = copy.deepcopy(self._genai) or self._describe(vocabulary)
         decoder = config.get("model", {}).get("decoder", {})
         name = decoder["filename"] = Path(decoder.get("filename", "model.onnx")).name
-        self._add_stops(config.get("model", {}))
-        if config != self._genai:
-            write_json(target / GENAI_CONFIG, config)
+        self.write_stops(target, target, config)
+        storage.save(self.shipped(model), target / name, external=True)
+
+    def write_stops(self, root: Path, beside: Path, genai: dict[str, Any] | None = None) -> None:
+        """Write the configurations that lack a stop token. genai's lies `beside` the graph."""
+        genai = genai or copy.deepcopy(self._genai)
+        self._add_stops(genai.get("model", {}))
+        if genai != self._genai:
+            write_json(beside / GENAI_CONFIG, genai)
         generation = {"eos_token_id": self._stop_ids} | self.folder.config(GENERATION_CONFIG)
         if self._add_stops(generation):
-            write_json(target / GENERATION_CONFIG, generation)
-        if USE_CACHE in self.inputs:
-            model = model.clone()
-            merged_decoder.restore(model.graph)
-        storage.save(model, target / name, external=True)
+            write_json(root / GENERATION_CONFIG, generation)
+
+    def shipped(self, model: ir.Model) -> ir.Model:
+        """A copy of a model that was made from `self.model()`, in the form that runtimes load."""
+        return merged_decoder.restored(model.clone())
 
     def _add_stops(self, config: dict[str, Any]) -> bool:
         """Returns whether any was missing."""
@@ -149,10 +162,12 @@ class Decoder:
             )
         for past, present in self.caches.items():
             shape = self.inputs[past].shape
-            if present not in outputs or (shape is not None and len(shape) != 4):
+            is_known = shape is None or len(shape) == 4 or state_shape(self.inputs[past])
+            if present not in outputs or not is_known:
                 raise OnnxTrainError(
-                    f"{path}: the cache {past} must be [rows, heads, length, width], and come "
-                    f"back as the output {present}. Export the model that way, or with no cache."
+                    f"{path}: the cache {past} must be [rows, heads, length, width] or of a fixed "
+                    f"size, and come back as the output {present}. Export the model that way, or "
+                    "with no cache."
                 )
 
     def _cache_size(self, value: ir.Value) -> tuple[int, int]:
@@ -174,7 +189,7 @@ class Decoder:
         """A genai configuration for a bare graph, or nothing if genai could not run it."""
         if not (self.caches and self._stop_ids and self.context_length and self._original):
             return {}
-        if USE_CACHE in self.inputs:
+        if USE_CACHE in self.inputs or any(state_shape(self.inputs[n]) for n in self.caches):
             return {}
         heads, width = self._cache_size(self.inputs[next(iter(self.caches))])
         decoder = {
@@ -202,6 +217,12 @@ class Decoder:
         }
         search = {"max_length": self.context_length, "past_present_share_buffer": False}
         return {"model": model, "search": search}
+
+
+def state_shape(past: ir.Value) -> tuple[int, ...] | None:
+    """For one row, if this is a state of a fixed size, and no cache that grows."""
+    sizes = tuple(size for size in (past.shape or ())[1:] if isinstance(size, int) and size > 0)
+    return sizes if sizes and len(sizes) == len(past.shape or ()) - 1 else None
 
 
 def empty_cache_length(cache: ir.Value) -> int:

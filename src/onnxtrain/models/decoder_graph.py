@@ -4,19 +4,19 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from onnxtrain.autodiff.rules.hybrids import CONV_WITH_STATE, LINEAR_ATTENTION, PAST
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import annotate, require_known_operators
-from onnxtrain.graph.storage import Array
+from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.traits import Trait, has
-from onnxtrain.graph.walk import MICROSOFT, before_copies, nodes_for
+from onnxtrain.graph.walk import MICROSOFT, before_copies, nodes_for, operator_of
 from onnxtrain.losses.cross_entropy import attach_cross_entropy
 from onnxtrain.losses.heads import head_input, tokenwise_head_input
-from onnxtrain.models import merged_decoder
 from onnxtrain.models.decoder import IDS, LOGITS, MASK, POSITIONS
-from onnxtrain.passes import unpadding
+from onnxtrain.passes import merged_decoder, unpadding
 from onnxtrain.passes.prepare import prepare
 
 PLACES = "loss/places"
@@ -34,7 +34,12 @@ class DecoderGraph:
         merged_decoder.keep_prompt_branch(model.graph)
         _keep_only_logits(model.graph)
         batch = fresh_symbol(), fresh_symbol()
-        model = prepare(model, state, dict.fromkeys((IDS, MASK, POSITIONS), batch))
+        shapes = {
+            name_of(value): (*(dims_of(value) or ())[:-2], *batch)  # Positions may have three axes.
+            for value in model.graph.inputs
+            if value.name in (IDS, MASK, POSITIONS)
+        }
+        model = prepare(model, state, shapes)
         graph = model.graph
         ids = next(value for value in graph.inputs if value.name == IDS)
         _unflatten_head(model, ids, [value for value in graph.inputs if value.name not in state])
@@ -82,6 +87,9 @@ def _keep_only_logits(graph: ir.Graph) -> None:
         if node.op_type == "GroupQueryAttention":
             node.replace_input_with(3, None)
             node.replace_input_with(4, None)
+        elif operator_of(node) in (CONV_WITH_STATE, LINEAR_ATTENTION):
+            if any(value and value.is_graph_input() for value in node.inputs[PAST : PAST + 1]):
+                node.replace_input_with(PAST, None)
         elif node.op_type == "Unsqueeze" and (whole := _before_pruning(node)) is not None:
             node.outputs[0].replace_all_uses_with(whole)
     editing.prune(graph)

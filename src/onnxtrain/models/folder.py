@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxtrain.data.configs import read_config
 from onnxtrain.data.tokenizer import NAMED_TEMPLATES
@@ -15,6 +15,9 @@ from onnxtrain.graph import storage
 
 GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
 LICENCES = ("LICEN[SC]E*", "licen[sc]e*", "NOTICE*", "COPYING*")
+SMALL_FILES = (".json", ".jinja", ".txt", ".model")
+_USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")
+_AnyPath = TypeVar("_AnyPath", Path, PurePosixPath)
 _COMPANIONS = (
     *("config.json", GENERATION_CONFIG, GENAI_CONFIG, "chat_template.*", "tokenizer*"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
@@ -37,7 +40,7 @@ class ModelFolder:
         if (path / GENAI_CONFIG).exists():
             return cls(path / graph_named_in(path))
         graphs = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
-        graphs = [graph for graph in graphs if graph.name == "model.onnx"] or graphs
+        graphs = usual_among(graphs)
         if len(graphs) == 1:
             return cls(graphs[0])
         if graphs:
@@ -95,6 +98,12 @@ def graph_named_in(folder: Path) -> PurePosixPath:
     return name
 
 
+def usual_among(graphs: list[_AnyPath]) -> list[_AnyPath]:
+    """The graph that an app loads unless it is told otherwise, or else all of them."""
+    usual = ([graph for graph in graphs if graph.name == name] for name in _USUAL_GRAPHS)
+    return next(filter(None, usual), graphs)
+
+
 def stop_ids_in(config: Mapping[str, Any]) -> list[int]:
     ids = config.get("eos_token_id")
     return list(ids) if isinstance(ids, list) else [] if ids is None else [ids]
@@ -106,7 +115,7 @@ def companions_in(folder: Path, patterns: Iterable[str] = _COMPANIONS) -> list[P
 
 def copy_files(files: Iterable[Path], folder: Path, target: Path) -> None:
     for file in files:
-        (copy := target / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+        (copy := target / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
 
 

@@ -10,7 +10,7 @@ from onnxtrain.data.records import BadRowError
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
 from onnxtrain.models.decoder import LOGITS, Decoder
-from onnxtrain.runtime.session import Session
+from onnxtrain.runtime.session import Session, stock_session
 
 
 class Generator:
@@ -23,7 +23,7 @@ class Generator:
 
     def continuations(self, prompts: Sequence[Sequence[int]], most: int) -> list[str]:
         # Loaded here, so that only one model is in memory at a time.
-        session = Session(self._decoder.folder.graph)
+        session = stock_session(self._decoder.folder.graph)
         return [self.tokenizer.decode(list(self._continue(session, ids, most))) for ids in prompts]
 
     def _encode(self, turns: Conversation) -> list[int]:

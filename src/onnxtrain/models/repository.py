@@ -15,14 +15,13 @@ from huggingface_hub import errors
 from onnxtrain.data.tokenizer import NAMED_TEMPLATES
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import read_json
-from onnxtrain.graph.storage import weight_files
+from onnxtrain.graph.storage import weight_places
 from onnxtrain.models.convert import obstacle
-from onnxtrain.models.folder import GENAI_CONFIG, LICENCES, graph_named_in
+from onnxtrain.models.folder import GENAI_CONFIG, LICENCES, SMALL_FILES, graph_named_in, usual_among
 
 PATIENCE = 10.0
 """The seconds that the Hub has to list a repository, when the cache could serve instead."""
 _PATIENCE_WITHOUT_CACHE = 60.0
-_SMALL_FILES = (".json", ".jinja", ".txt", ".model")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -102,7 +101,7 @@ class Repository:
         if graph := self._graph(chosen, folder):
             self._fetch([graph])
             # A location that is no file of the repository is refused when the model is loaded.
-            self._fetch(graph.parent / each for each in weight_files(self._root / graph))
+            self._fetch(graph.parent / each for each in weight_places(self._root / graph).values())
         elif refusal := self._obstacle(folder):
             if not any(path.parent == folder / "onnx" for path in self._graphs):
                 raise refusal
@@ -131,8 +130,7 @@ class Repository:
         if chosen == folder and folder / GENAI_CONFIG in self._files:
             chosen = folder / graph_named_in(self._root / folder)
         inside = [path for path in self._graphs if path.parent == folder]
-        usual = [path for path in inside if path.name == "model.onnx"]
-        graph = chosen if chosen != folder else self._only(usual or inside)
+        graph = chosen if chosen != folder else self._only(usual_among(inside))
         if graph in self._files or (graph is None and self._safetensors(folder)):
             return graph
         places = sorted({str(path.parent) for path in self._graphs})
@@ -174,4 +172,4 @@ def _is_companion(path: PurePosixPath, folder: PurePosixPath) -> bool:
     home = path.parent.parent if path.parent.name == NAMED_TEMPLATES else path.parent
     if any(fnmatch.fnmatchcase(path.name, pattern) for pattern in LICENCES):
         return home in (folder, *folder.parents)
-    return home in (folder, folder.parent) and path.suffix in _SMALL_FILES
+    return home in (folder, folder.parent) and path.suffix in SMALL_FILES

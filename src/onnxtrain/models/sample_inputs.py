@@ -39,6 +39,8 @@ def _random_input(value: ir.Value, head_size: int | None, random: np.random.Gene
     assert value.dtype is not None
     rank, dtype = len(value.shape), value.dtype.numpy()
     guesses = [_ROWS, *[_TOKENS] * rank]
+    if "position" in name and rank == 3:
+        guesses = [3, _ROWS, _TOKENS]
     if rank == 4:
         cache = [_ROWS, 1, empty_cache_length(value), head_size or _PIXELS]
         guesses = cache if name.startswith("past") else [_ROWS, 3, _PIXELS, _PIXELS]

@@ -1,21 +1,7 @@
 """Named operators. Each has an expansion in stock operators, and a native kernel."""
 
-from onnxtrain.ops import (
-    activation,
-    attention,
-    cross_entropy,
-    dense_attention,
-    linear,
-    narrow,
-    norm,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activation",
-    "attention",
-    "cross_entropy",
-    "dense_attention",
-    "linear",
-    "narrow",
-    "norm",
-]
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")

@@ -1,8 +1,7 @@
 """`CausalAttention` over unpadded tokens, `[1, tokens, heads * width]`. And its gradient.
 
-The inputs are `q`, `k`, `v`, `slots`, `owners`, `cosines` and `sines`, and for the gradient `dy`.
-Without `k` and `v`, `q` holds all three. `slots` gives the token at each place of the padded rows,
-and `owners` each token's own place. Rows that begin alike share those tokens.
+The inputs are `q`, `k`, `v`, the two token maps, `cosines`, `sines` and `sinks`, and for the
+gradient `dy`. Without `k` and `v`, `q` holds all three.
 """
 
 from dataclasses import replace
@@ -13,8 +12,9 @@ from onnxtrain.machine import cores
 from onnxtrain.ops import attention_blocks as blocks
 from onnxtrain.ops.attention_blocks import Operands
 from onnxtrain.ops.registry import Shapes, define, like
+from onnxtrain.ops.token_maps import TokenMaps
 
-_SLOTS, _OWNERS, _COSINES, _SINES, _DY = range(3, 8)
+_SLOTS, _COSINES, _SINES, _SINKS, DY = 3, 5, 6, 7, 8
 _SLOT_BYTES = 16
 
 
@@ -59,31 +59,24 @@ def _operands(node: Node) -> Operands:
     q, k = _rotate(node, q, counts[0], 1), _rotate(node, k, counts[1], 1)
     last, window = node.builder.arange(slots.size(1)).unsqueeze(0, 1, 3), node.attribute("window")
     first = last - (window - 1) if window else None
-    return Operands(q, k, v, last, first, scale=node.attribute("scale"))
+    sinks = (given_sinks := node.optional(_SINKS)) and given_sinks.reshape(1, -1, 1, 1)
+    return Operands(q, k, v, last, first, sink=sinks, scale=node.attribute("scale"))
 
 
 def _expansion(node: Node) -> list[Tensor]:
     y = _by_token(blocks.output(_operands(node)), _counts(node)[0], _head_width(node))
-    return [y.op("GatherND", node.input(_OWNERS))]
+    return [TokenMaps.of(node, _SLOTS).collect(y)]
 
 
 def _gradient_expansion(node: Node) -> list[Tensor]:
-    builder, a, width = node.builder, _operands(node), _head_width(node)
-    slots, flat = node.input(_SLOTS), node.input(_DY)
-    places = builder.sizes(slots.span(0, 2), flat.size(2))
-    dy = _by_head(
-        node, builder.full(places, 0, flat.dtype).op("ScatterND", node.input(_OWNERS), flat)
-    )
+    a, width, maps = _operands(node), _head_width(node), TokenMaps.of(node, _SLOTS)
+    dy = _by_head(node, maps.collect_gradient(node.input(DY)))
     found = blocks.gradients(replace(a, dy=dy, expected=(dy * blocks.output(a)).sum(3)), "qkv")
     results = []
     for name, heads in zip("qkv", _counts(node), strict=True):
         rows = found[name].reshape(getattr(a, name).shape)
         rows = _by_token(rows if name == "v" else _rotate(node, rows, heads, -1), heads, width)
-        # Padding points at token 0, and adds zeros to it.
-        partials = rows.rows().unsqueeze(0)
-        targets = slots.rows().slice(1, 1).unsqueeze(0).expand(partials.shape)
-        zeros = builder.full(builder.sizes(1, flat.size(1), heads * width), 0, flat.dtype)
-        results.append(zeros.scatter(targets, partials, axis=1))
+        results.append(maps.spread_gradient(rows))
     return results if node.optional(1) else [concat(results, 2)]
 
 
@@ -95,7 +88,7 @@ def _shapes(node: Node) -> Shapes:
 def _scratch(node: Node) -> tuple[int, float]:
     """Each thread's keys, values and scores, and each head's partial gradients."""
     width = _head_width(node)
-    partials = 2 * _counts(node)[0] * width if node.optional(_DY) else 0
+    partials = 2 * _counts(node)[0] * width if node.optional(DY) else 0
     return _SLOTS, 4 * (cores() * (4 * width + 64) + partials) / _SLOT_BYTES
 
 

@@ -9,6 +9,7 @@ from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 
 MATMUL_NBITS, GATHER = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
+_IN_BLOCKS = (MATMUL_NBITS, f"{MICROSOFT}.QMoE")
 BAND_WEIGHTS = 1 << 22
 """A large matrix is dequantized in bands of rows, each of about this many weights."""
 
@@ -76,7 +77,7 @@ class Quantized:
 
 
 def is_quantized(graph: ir.Graph) -> bool:
-    return any(operator_of(node) == MATMUL_NBITS for node in graph.all_nodes())
+    return any(operator_of(node) in _IN_BLOCKS for node in graph.all_nodes())
 
 
 def obstacle(matmul_nbits: Node) -> str | None:

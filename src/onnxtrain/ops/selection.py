@@ -17,6 +17,7 @@ from onnxtrain.graph.walk import MICROSOFT, bodies, needed_by_name, operator_of,
 from onnxtrain.machine import cores
 from onnxtrain.ops import activation, norm, quantized
 from onnxtrain.ops.cross_entropy import LINEAR_CROSS_ENTROPY
+from onnxtrain.ops.expert_linear import EXPERT_LINEAR
 from onnxtrain.ops.library import kernels
 from onnxtrain.ops.linear import INPUTS, LINEAR
 from onnxtrain.ops.registry import has_kernel, is_plain, view_of
@@ -207,7 +208,7 @@ def _other_kernel(node: Node, readers: Counter[str], int8: bool) -> ir.Node | No
     source, operator = node.source, operator_of(node.source)
     first, *later = source.outputs
     if has_kernel(source):
-        rounds = {"int8": int(int8)} if operator == LINEAR_CROSS_ENTROPY else {}
+        rounds = {"int8": int(int8)} if operator in (LINEAR_CROSS_ENTROPY, EXPERT_LINEAR) else {}
         return _kernel(operator, source.inputs, source.outputs, node.attributes | rounds)
     if operator in activation.CURVES and is_plain(node.input(0)):
         attributes = activation.attributes_for(node)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 
 import onnx_ir as ir
 
@@ -17,6 +17,8 @@ from onnxtrain.ops.registry import is_plain, view_of
 from onnxtrain.passes import unpadding
 from onnxtrain.passes.written_out_attention import written_out_attention
 
+_SINKS = 11
+
 
 def fuse_for_kernels(model: ir.Model, wrt: Collection[ir.Value]) -> None:
     graph, opset = model.graph, editing.opset_of(model)
@@ -24,7 +26,7 @@ def fuse_for_kernels(model: ir.Model, wrt: Collection[ir.Value]) -> None:
     fusions: dict[str, Callable[[Node], editing.Rewrite | None]] = {
         "Mul": _gated_activation,
         "Transpose": functools.partial(written_out_attention, live),
-        unpadding.COLLECT: _unpadded_attention,
+        unpadding.COLLECT: functools.partial(_unpadded_attention, live),
     }
     for node in list(graph):
         fusion = fusions.get(operator_of(node))
@@ -55,14 +57,16 @@ def _gated(curve: ir.Node, factor: ir.Value, view: Node) -> list[Tensor]:
     return [stock.input(0).op(activation.ACTIVATION, Tensor(view.builder, factor), **attributes)]
 
 
-def _unpadded_attention(collect: Node) -> editing.Rewrite | None:
+def _unpadded_attention(live: Container[str | None], collect: Node) -> editing.Rewrite | None:
     """Attention whose result goes back to flat tokens need never see padded rows."""
     source = collect.input(0).value.producer()
     if source is None or operator_of(source) != f"{MICROSOFT}.GroupQueryAttention":
         return None
     node = view_of(source)
-    # A cache, positions, a bias, a sink, and whatever later runtimes add.
-    if any(map(node.optional, (3, 4, *range(9, len(source.inputs))))):
+    # A cache, positions, a bias, and whatever later runtimes add.
+    if any(map(node.optional, (3, 4, 9, 10, *range(_SINKS + 1, len(source.inputs))))):
+        return None
+    if (sinks := node.optional(_SINKS)) and sinks.value.name in live:
         return None
     unusual = node.attribute("softcap") or node.attribute("smooth_softmax") == 1
     if unusual or not node.attribute("causal", 1) or not is_plain(node.input(0)):
@@ -81,10 +85,10 @@ def _attend(source: ir.Node, collect: Node) -> list[Tensor]:
     width //= heads if node.optional(1) else heads + 2 * shared
     slots, owners = (Tensor(node.builder, value) for value in unpadding.maps_of(source.graph))
     given = [x and unpadding.as_flat(x, owners) for x in map(node.optional, range(3))]
-    tables = [node.input(7), node.input(8)] if node.attribute("do_rotary") else []
+    tables = [node.input(7), node.input(8)] if node.attribute("do_rotary") else [None, None]
     return node.builder.emit(
         ATTENTION,
-        [*given, slots, owners, *tables],
+        [*given, slots, owners, *tables, node.optional(_SINKS)],
         num_heads=heads,
         kv_num_heads=shared,
         scale=node.attribute("scale") or 1 / math.sqrt(width),

@@ -15,6 +15,9 @@ from onnxtrain.graph.inference import infer
 from onnxtrain.graph.normalise import normalise
 from onnxtrain.graph.walk import bodies
 from onnxtrain.passes.fusion import fuse
+from onnxtrain.passes.inner_norms import take_out_norms
+from onnxtrain.passes.token_axes import without_detour
+from onnxtrain.quantization.qoperators import in_floats
 from onnxtrain.quantization.straight_through import straight_through
 
 _Offer = Callable[[ir.Node], editing.Rewrite | None]
@@ -27,6 +30,7 @@ def prepare(
 ) -> ir.Model:
     """A normalised copy of the model, ready to be cut into stages."""
     model = normalise(with_rules_of_functions(model), variables, shapes)
+    take_out_norms(model)
     _rewrite_all(model.graph, editing.opset_of(model))
     return model
 
@@ -128,11 +132,13 @@ def _producer(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
 
 
 _REWRITES: list[_Offer] = [
+    in_floats,
     straight_through,
     _inline_formula,
     _expand_for_later_outputs,
     fuse,
     _look_up_first,
     _give_heads_an_axis,
+    without_detour,
 ]
 """The first that offers a rewrite for a node replaces it. The new nodes are offered in turn."""

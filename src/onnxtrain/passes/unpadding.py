@@ -1,7 +1,7 @@
 """Computing each distinct token once.
 
-Only attention looks across tokens. Everything else runs on a flat list of distinct real tokens,
-`[1, tokens, ...]`, with an index map on each side of attention.
+Only attention, or what a hybrid has in its place, looks across tokens. All else runs on a flat list
+of distinct real tokens, `[1, tokens, ...]`, with an index map on each side of attention.
 """
 
 import functools
@@ -18,7 +18,7 @@ from onnxtrain.graph.dims import Dims, dims_of, fresh_symbol, known
 from onnxtrain.graph.expression import END, INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import annotate, infer
 from onnxtrain.graph.storage import Array
-from onnxtrain.graph.traits import MOVE, Trait, has, per_call
+from onnxtrain.graph.traits import MOVE, Trait, axis_of, description_of, has, per_call
 from onnxtrain.graph.walk import INTERNAL, label_of, made_by, nodes_for, operator_of, reads
 
 _SPREAD, COLLECT = f"{INTERNAL}.Spread", f"{INTERNAL}.Collect"
@@ -77,8 +77,9 @@ def obstacle(
         if carrying.isdisjoint(reads(node)) or node.op_type == "Shape":
             continue
         others = changing.intersection(reads(node)) - carrying
+        is_flat = not others and _runs_flat(node, changing, batch)
         if (exact and operator_of(node) == DYNAMIC_MATMUL) or not (
-            _is_causal(node, changing) or (not others and _is_tokenwise(node, changing, batch))
+            is_flat or _is_causal(node, changing)
         ):
             return f"{node.op_type} ({label_of(node)}) may look across tokens"
         carrying.update(node.outputs)
@@ -100,7 +101,7 @@ def unpad(
     for node in nodes:
         if not carrying.isdisjoint(reads(node)) and node.op_type != "Shape":
             carrying.update(node.outputs)
-            if _is_tokenwise(node, changing, batch):
+            if _runs_flat(node, changing, batch):
                 tokenwise.add(node)
     _run_flat(model, nodes, tokenwise, carrying, maps)
     return maps
@@ -180,6 +181,10 @@ def _run_flat(
                     other_layout[value] = moved.value
                 node.replace_input_with(index, other_layout[value])
         if node in tokenwise:
+            if (first := description_of(node).maps) is not None:
+                node.resize_inputs(first + 2)
+                for index, value in enumerate(maps[:2], first):
+                    node.replace_input_with(index, value)
             infer(node, opset)
 
 
@@ -211,16 +216,18 @@ def _is_causal(node: ir.Node, changing: set[ir.Value]) -> bool:
         # A tied embedding is looked up by columns, then transposed.
         by_columns = lookup.op_type == "Gather" and lookup.attributes.get_int("axis") == 1
         return by_columns and tuple(node.attributes.get_ints("perm", ())) == (1, 2, 0)
-    return node.op_type == "RotaryEmbedding"
+    return has(node, Trait.POSITIONAL)
 
 
-def _is_tokenwise(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
-    """Whether the node treats each token of `[rows, length, ...]` alone, and all alike."""
+def _runs_flat(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
+    """Whether it treats each token of `[rows, length, ...]` alone and alike, or takes the maps."""
     moving = [dims_of(value) or () for value in reads(node) if value in changing]
-    rank = len(moving[0])
-    if rank < 3 or any(len(dims) != rank or dims[:2] != batch for dims in moving):
+    if any(len(dims) < 3 or dims[:2] != batch for dims in moving):
         return False
-    return _keeps_to_token(node, changing, rank)
+    if has(node, Trait.TOKENWISE) or description_of(node).maps is not None:
+        return len(node.outputs) == 1
+    rank = len(moving[0])
+    return all(len(dims) == rank for dims in moving) and _keeps_to_token(node, changing, rank)
 
 
 def _keeps_to_token(node: ir.Node, changing: Container[ir.Value], rank: int) -> bool:
@@ -236,8 +243,7 @@ def _keeps_to_token(node: ir.Node, changing: Container[ir.Value], rank: int) -> 
         return copies and target is not None and target[:2].tolist() == [0, 0] and len(target) > 2
     alike = all(dims is not None and set(dims[: -(rank - 2)]) <= {1} for dims in fixed)
     if has(node, Trait.ALONG_AXIS):
-        axis = node.attributes.get_int("axis", 0 if node.op_type == "Split" else -1)
-        return alike and axis % rank >= 2
+        return alike and (axis_of(node) or 0) % rank >= 2
     return has(node, Trait.LAYER) or (alike and has(node, Trait.ELEMENTWISE))
 
 

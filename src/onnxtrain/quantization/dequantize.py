@@ -1,13 +1,16 @@
 """Turning a quantized weight into a float one, so that it can be trained."""
 
+import functools
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
+from onnxtrain.autodiff.rules.experts import LAYERS, QMOE, layers_of
 from onnxtrain.autodiff.rules.quantized import decode, weights_of
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight, detach
@@ -16,6 +19,8 @@ from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.normalise import OPSET
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.graph.walk import MICROSOFT, label_of, made_by, operator_of
+from onnxtrain.ops.quantized import Quantized
+from onnxtrain.quantization import qoperators
 from onnxtrain.quantization.integers import (
     BLOCKED,
     IntegerMatMul,
@@ -31,6 +36,13 @@ _Add = Callable[..., ir.Value]
 
 def dequantize(graph: ir.Graph, weight: Weight) -> ir.Value:
     """Give every user of the quantized weight the same float one. The caller prunes the graph."""
+    if operator_of(weight.users[0]) == QMOE:
+        return _float_experts(graph, weight.users[0])[weight.value]
+    if any(operator_of(node) in qoperators.OPERATORS for node in weight.users):
+        for node in weight.value.consumers():
+            if operator_of(node) in qoperators.OPERATORS:
+                qoperators.expose_float_operator(node)
+        weight = replace(weight, users=tuple(weight.value.consumers()))
     matmuls = {matmul.kernel: matmul for matmul in integer_matmuls(graph)}
     users = sorted(weight.users, key=lambda node: node.op_type != "MatMulNBits")
     contents = _operand(users[0], matmuls.get(users[0]))
@@ -52,6 +64,41 @@ def dequantize(graph: ir.Graph, weight: Weight) -> ir.Value:
 def dequantized(node: ir.Node) -> Array:
     """The float matrix that a quantized operator stands for; `[N, K]` for a matmul."""
     return _evaluated(node, lambda builder: _dequantize(Node(builder, node)))
+
+
+def _float_experts(graph: ir.Graph, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    """Put an `MoE` in the place of a `QMoE`, once. Both of its matrices become float ones."""
+    floats: dict[ir.Value, ir.Value] = node.meta.setdefault("floats", {})
+    if floats:
+        return floats
+    given, inputs = padded(node, 8), list(node.inputs[:2])
+    for number, (matrix, _, _, bias) in enumerate(LAYERS[QMOE]):
+        codes = given[matrix]
+        assert codes is not None
+        contents = _evaluated(node, functools.partial(_stacked, node, number))
+        name = _freed(graph, name_of(codes).replace(".qweight", ".weight"))
+        floats[codes] = add_weight(graph, name, contents)
+        inputs += [floats[codes], given[bias]]
+    kept = (
+        "k",
+        "swiglu_fusion",
+        "swiglu_limit",
+        *(f"activation_{n}" for n in ("type", "alpha", "beta")),
+    )
+    attributes = {name: node.attributes[name].value for name in kept if name in node.attributes}
+    attributes["normalize_routing_weights"] = 1  # The quantized kernel always does.
+    mixture = ir.node("MoE", inputs, attributes, domain=MICROSOFT, name=node.name)
+    ir.convenience.replace_nodes_and_values(
+        graph, node, [node], [mixture], node.outputs, mixture.outputs
+    )
+    return floats
+
+
+def _stacked(node: ir.Node, number: int, builder: Builder) -> Tensor:
+    (codes, scales, zeros, _), sizes = layers_of(Node(builder, node))[number]
+    assert codes is not None and scales is not None
+    weights = Quantized(codes, scales, zeros, None, *sizes.values())
+    return weights.band(0, weights.rows).reshape(codes.span(0, 2), weights.columns)
 
 
 def _freed(graph: ir.Graph, name: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxtrain.graph.storage import name_of, tensor_of
+from onnxtrain.quantization import qoperators  # noqa: F401 (It declares their weights.)
 from onnxtrain.weights.selection import Weight, weights_of
 
 BLOCKED = ("MatMulNBits", "MatMulBnb4")

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+import onnx_ir as ir
+
 from onnxtrain.arguments import explained
 from onnxtrain.arrays import clear
 from onnxtrain.choices import Precision
@@ -17,6 +19,7 @@ from onnxtrain.graph.storage import Array, ModelLike, name_of
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.losses.cross_entropy import LOSS
 from onnxtrain.losses.objectives import Loss, with_loss
+from onnxtrain.passes import merged_decoder
 from onnxtrain.passes.prepare import prepare
 from onnxtrain.runtime.checks import Names, as_names
 from onnxtrain.runtime.compute import Compute
@@ -68,8 +71,14 @@ class Module:
         stage = record_of(source)
         entering = stage.activations if stage else []
         self._upstream = entering if input_gradients is None else as_names(input_gradients)
-        build = prepare if loss is None else functools.partial(with_loss, loss)
+        finish = prepare if loss is None else functools.partial(with_loss, loss)
+
+        def build(lifted: ir.Model, state: Mapping[str, Array]) -> ir.Model:
+            return finish(merged_decoder.restored(lifted), state)
+
         with explained_if_invalid(model):
+            merged_decoder.lift(source.graph)
+            merged_decoder.require_shared_weights(source.graph, source.meta.get("origin"))
             self._network = Network(source, patterns, lora, build, self._upstream, seed, compute)
         self._network.hold()
         notices = self._network.tuning.notice(), *self._network.program(training=True).notices
@@ -139,7 +148,7 @@ class Module:
 
     def export(self, path: StrPath) -> None:
         """Write the trained model for inference, with LoRA as unmerged branches and no loss."""
-        storage.save(self._network.deployed(self.parameters), path)
+        storage.save(merged_decoder.restored(self._network.deployed(self.parameters)), path)
 
 
 def network_of(module: Module) -> Network:

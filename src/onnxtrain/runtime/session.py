@@ -3,20 +3,22 @@
 import functools
 import re
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.libraries import session_options
-from onnxtrain.graph.storage import Array, past_links
+from onnxtrain.graph.storage import Array, past_links, read_proto
 from onnxtrain.graph.walk import INTERNAL
 from onnxtrain.machine import cores
 from onnxtrain.ops.library import kernels
+from onnxtrain.passes.inner_norms import NORMS, take_out_norms
 from onnxtrain.runtime.devices import CPU, Device, Resident, on_host
 from onnxtrain.runtime.profile import Profile
 from onnxtrain.runtime.weights import Weight
@@ -31,8 +33,13 @@ _ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 
 class Session:
     """Runs one of our graphs node by node as it is written, or a file as it would be deployed."""
 
-    def __init__(self, model: onnx.ModelProto | Path, device: Device = CPU) -> None:
-        self.device, self._nodes = device, {}
+    def __init__(
+        self,
+        model: onnx.ModelProto | Path,
+        device: Device = CPU,
+        edit: Callable[[ir.Model], None] | None = None,
+    ) -> None:
+        self.device, self._nodes, self._edit = device, {}, edit
         is_native = isinstance(model, onnx.ModelProto) and any(
             opset.domain == INTERNAL for opset in model.opset_import
         )
@@ -123,7 +130,7 @@ class Session:
         source: str | bytes
         if isinstance(self._source, bytes):
             source, options = self._source, _options()
-        elif relocated := past_links(self._source):
+        elif relocated := past_links(self._source, self._edit):
             (source, folder), options = relocated, session_options()
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
         else:
@@ -144,6 +151,14 @@ class Session:
                 f"onnxruntime cannot load the model: {runtime_message(error)}\n"
                 f"Check that it runs for inference on {self.device}."
             ) from error
+
+
+def stock_session(path: Path) -> Session:
+    """A decoder as it would be deployed. Only what the CPU refuses of a GPU's build is changed."""
+    nodes = read_proto(path).graph.node
+    is_refused = any(n.op_type == "GroupQueryAttention" and any(n.input[NORMS]) for n in nodes)
+    del nodes  # They hold the whole file.
+    return Session(path, edit=take_out_norms if is_refused else None)
 
 
 def _named_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:

@@ -16,12 +16,13 @@ from onnxtrain.export.report.findings import ANSWER_TOKENS, Findings
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.losses.cross_entropy import targets
-from onnxtrain.models import genai_tokens, merged_decoder
+from onnxtrain.models import genai_tokens
 from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.decoder_batches import Batcher
 from onnxtrain.models.decoder_graph import PLACES, DecoderGraph
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.models.generation import Generator
+from onnxtrain.passes import merged_decoder
 from onnxtrain.passes.unpadding import map_tokens
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.program import Keep

@@ -14,7 +14,9 @@ Use = tuple[ir.Node, int]
 
 _MOVES = Trait.MOVES | Trait.RELAYOUT
 _STATISTIC = re.compile(r"(?:^|[./]|(?<!log)_)(?:mean|std|var|variance)(?::0)?$")
-_BUFFER = re.compile(r"(?:^|[./_])(?:(?:attn|attention|causal)_mask|inv_freq|(?:cos|sin)_cached)$")
+_BUFFER = re.compile(
+    r"(?:^|[./_])(?:(?:attn|attention|causal)_mask|inv_freq|(?:cos|sin)_cached|expert_bias)$"
+)
 _LEARNED = re.compile(r"(?:^|[./_])(?:weights?|bias|kernel|gamma|beta)(?::0)?$")
 _LITERAL = re.compile(r"(?:^|/)Constant(?:_\d+)?_output_0$|^\w+cst\d*$")
 _MASKED = -1e4

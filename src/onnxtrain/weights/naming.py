@@ -19,6 +19,7 @@ _SPELLINGS = [
     (r"\.(MatMul|Add)\.(weight|bias).*$", r".\2"),
     (r"\.weight_(Q\d|DQ_).*$", ".weight"),
     (r"(\.layers\.\d+)\.attn\.(?=\w+_proj|[qk]_norm)", r"\1.self_attn."),
+    (r"(\.experts\.\w+)\.qweight$", r"\1.weight"),
     (r"_norm\.layernorm\.", "_norm."),
     (r"\.layers\.\d+\.final_norm_layernorm\.", ".norm."),
     # The runtime's quantizers.

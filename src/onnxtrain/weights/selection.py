@@ -174,7 +174,7 @@ def _stored(graph: ir.Graph) -> Iterator[tuple[ir.Value, list[Use], str | None]]
                 reason = why_constant(value, operands) if operands else "a setting"
             yield value, operands or uses[value], reason
         elif len(tensor_of(value).shape) and (
-            operands := [(n, i) for n, i in uses[value] if description_of(n).quantized == i]
+            operands := [(n, i) for n, i in uses[value] if i in description_of(n).quantized]
         ):
             yield value, operands, None
 

@@ -55,7 +55,7 @@ def biased_gelu(node: Node) -> list[Tensor]:
     return [(node.input(0) + (node.optional(1) or 0)).op("Gelu", approximate=approximate)]
 
 
-@gradient("Softmax")
+@gradient("Softmax", traits=Trait.ALONG_AXIS)
 def softmax(node: Node, dy: Tensor) -> Gradients:
     y = node.output
     if _feeds_a_choice(y.value):

@@ -24,7 +24,7 @@ from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
 from onnxtrain.graph.traits import AFFINE, MATMUL, Trait, declare
 from onnxtrain.graph.walk import INTERNAL, MICROSOFT, made_by, operator_of
 from onnxtrain.ops import attention_blocks as blocks
-from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
+from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT, DY
 from onnxtrain.ops.attention_blocks import Operands
 from onnxtrain.ops.dense_attention import DENSE_ATTENTION, DENSE_ATTENTION_GRADIENT
 
@@ -65,9 +65,9 @@ def attend_gradient(node: Reached, dy: Tensor) -> Gradients:
     return list(map(partials.get, _INPUTS))
 
 
-@gradient(ATTENTION, settings=[5, 6], traits=_ATTENDS)
+@gradient(ATTENTION, settings=[5, 6, 7], traits=_ATTENDS)
 def causal_attention(node: Node, dy: Tensor) -> Gradients:
-    inputs = [*map(node.optional, range(7)), dy]
+    inputs = [*map(node.optional, range(DY)), dy]
     count = 3 if node.optional(1) else 1
     return node.builder.emit(ATTENTION_GRADIENT, inputs, count, **node.attributes)
 
@@ -191,9 +191,7 @@ def _keeps_heads_apart(node: Node) -> bool:
 
 def _grouped(node: Node) -> Arranged:
     if any(map(node.optional, range(12, len(node.source.inputs)))):
-        raise UnsupportedError(
-            "has no gradient rule for a quantized cache, fused q and k norms or query_seqlens"
-        )
+        raise UnsupportedError("has no gradient rule for a quantized cache or query_seqlens")
     builder = node.builder
     heads, shared = node.attribute("num_heads"), node.attribute("kv_num_heads")
     q, k, v = _separate_heads(node, heads, shared)

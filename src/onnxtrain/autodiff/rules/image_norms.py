@@ -55,7 +55,7 @@ def local_response_norm(node: Node, dy: Tensor) -> Gradients:
     return direct - x * _over_channels(direct * x / base, size, size // 2) * (2 * alpha * beta)
 
 
-@gradient("LpNormalization")
+@gradient("LpNormalization", traits=Trait.ALONG_AXIS)
 def lp_norm(node: Node, dy: Tensor) -> Gradients:
     x, y, axis, p = node.input(0), node.output, node.attribute("axis", -1), node.attribute("p", 2)
     norm = x.reduce(f"ReduceL{p}", axis)

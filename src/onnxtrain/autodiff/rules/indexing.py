@@ -43,7 +43,7 @@ def gather(node: Node, dy: Tensor) -> Gradients:
     return dense
 
 
-@gradient("GatherElements", traits=Trait.TOLERANT)
+@gradient("GatherElements", traits=Trait.TOLERANT | Trait.ALONG_AXIS)
 def gather_elements(node: Node, dy: Tensor) -> Gradients:
     data, indices = node.inputs
     return data.zeros_like().scatter(indices, dy, node.attribute("axis", 0))
@@ -56,7 +56,7 @@ def select(node: Node, dy: Tensor) -> Gradients:
     return moved_back(x, dy, lambda numbers: numbers.op(operator, choice, **node.attributes))
 
 
-@gradient("TopK")
+@gradient("TopK", traits=Trait.ALONG_AXIS)
 def top_k(node: Node, dy: Tensor) -> Gradients:
     indices, axis = node.outputs[1], node.attribute("axis", -1)
     return node.input(0).zeros_like().op("ScatterElements", indices, dy, axis=axis)

@@ -16,10 +16,10 @@ FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
 
 # These have no rule of their own: `straight_through` replaces the runs that they are part of.
 declare("QuantizeLinear", f"{MICROSOFT}.QuantizeLinear", settings=[1, 2])
-declare("MatMulInteger", traits=MATMUL, quantized=1)
-declare("ConvInteger", traits=MATMUL | Trait.CONVOLUTION, quantized=1)
-declare(f"{MICROSOFT}.MatMulIntegerToFloat", traits=MATMUL, quantized=1, settings=[2, 3])
-declare(f"{MICROSOFT}.QAttention", traits=MATMUL | Trait.ATTENTION, quantized=1, settings=[3, 4])
+declare("MatMulInteger", traits=MATMUL, quantized=[1])
+declare("ConvInteger", traits=MATMUL | Trait.CONVOLUTION, quantized=[1])
+declare(f"{MICROSOFT}.MatMulIntegerToFloat", traits=MATMUL, quantized=[1], settings=[2, 3])
+declare(f"{MICROSOFT}.QAttention", traits=MATMUL | Trait.ATTENTION, quantized=[1], settings=[3, 4])
 
 
 def scaled(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
@@ -32,14 +32,14 @@ def kernel_weights(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor
 
 
 @formula(
-    DYNAMIC_MATMUL, keep_kernel=True, settings=[2, 3], traits=MATMUL | Trait.LAYER, quantized=1
+    DYNAMIC_MATMUL, keep_kernel=True, settings=[2, 3], traits=MATMUL | Trait.LAYER, quantized=[1]
 )
 def dynamic_quantize_matmul(node: Node) -> list[Tensor]:
     x, levels, scale = node.inputs[:3]
     return [x @ scaled(levels, scale, node.optional(3)) + (node.optional(4) or 0)]
 
 
-@formula(*_DEQUANTIZERS, keep_kernel=True, settings=[0, 1, 2], quantized=0)
+@formula(*_DEQUANTIZERS, keep_kernel=True, settings=[0, 1, 2], quantized=[0])
 def dequantize_linear(node: Node) -> list[Tensor]:
     # A gradient goes on into the levels, so that whatever made them can refuse it.
     levels = node.input(0)

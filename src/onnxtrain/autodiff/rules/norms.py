@@ -7,6 +7,8 @@ from onnxtrain.graph.traits import AFFINE, Trait, declare
 from onnxtrain.graph.walk import MICROSOFT
 from onnxtrain.ops import norm
 
+_RMS = "SimplifiedLayerNormalization"
+
 declare("LayerNormalization", "RMSNormalization", roles=AFFINE)
 declare(norm.NORM_GRADIENT, traits=Trait.FUSED_GRADIENT)
 
@@ -27,12 +29,23 @@ def skip_normalisation(node: Node) -> list[Tensor | None]:
     centred = node.source.op_type == "SkipLayerNormalization"
     shift, bias = (node.optional(3), node.optional(4)) if centred else (None, node.optional(3))
     residual = x + skip + (bias or 0)
-    operator = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
+    operator = "LayerNormalization" if centred else _RMS
     epsilon = node.attribute("epsilon", 1e-12)
     mean = residual.mean(-1) if centred else residual.mean(-1).zeros_like()
     deviation = residual - mean
     inverse = ((deviation * deviation).mean(-1) + epsilon).op("Sqrt").op("Reciprocal")
     return [residual.op(operator, scale, shift, axis=-1, epsilon=epsilon), mean, inverse, residual]
+
+
+def norm_by_head(x: Tensor, scale: Tensor, epsilon: float, rank: int | None = None) -> Tensor:
+    """An RMS norm over each part of the last axis that is as long as `scale`."""
+    sizes, rank = x.builder.sizes, rank or x.rank
+    if rank is None:
+        heads = x.reshape(-1, scale.size(0)).op(_RMS, scale, axis=-1, epsilon=epsilon)
+        return heads.reshape(x.shape)
+    leading = [0] * (rank - 1)  # Each keeps its size, which unpadding can see.
+    heads = x.op("Reshape", sizes(*leading, -1, scale.size(0)))
+    return heads.op(_RMS, scale, axis=-1, epsilon=epsilon).op("Reshape", sizes(*leading, -1))
 
 
 def _trailing_axes(x: Tensor, first: int) -> list[Size]:

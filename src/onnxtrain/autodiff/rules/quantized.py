@@ -25,7 +25,9 @@ _CODES = (np.hstack([_FP4, -_FP4]), _NF4)
 declare(LINEAR, traits=Trait.FUSED_GRADIENT)
 
 
-@formula(MATMUL_NBITS, keep_kernel=True, settings=[2, 3], traits=MATMUL | Trait.LAYER, quantized=1)
+@formula(
+    MATMUL_NBITS, keep_kernel=True, settings=[2, 3], traits=MATMUL | Trait.LAYER, quantized=[1]
+)
 def matmul_nbits(node: Node) -> list[Tensor]:
     y = quantized_matmul(node.input(0), weights_of(node), transposed=True)
     return [y + (node.optional(5) or 0)]
@@ -52,7 +54,7 @@ def weights_of(matmul_nbits: Node) -> Quantized:
     keep_kernel=True,
     settings=[2],
     traits=MATMUL | Trait.LAYER,
-    quantized=1,
+    quantized=[1],
 )
 def matmul_bnb4(node: Node) -> list[Tensor]:
     return [matmul(node.input(0), decode(node), flip_b=True)]
@@ -72,7 +74,7 @@ def decode(node: Node) -> Tensor:
     return (weights.reshape(-1).slice(0, 0, count) if spare else weights).reshape(rows, columns)
 
 
-@gradient(GATHER, settings=[2], quantized=0)
+@gradient(GATHER, settings=[2], quantized=[0])
 def gather_block_quantized(node: Node, dy: Tensor) -> Gradients:
     packed, indices, scales = node.inputs[:3]
     axis, blocked = node.attribute("gather_axis", 0), node.attribute("quantize_axis", 1)

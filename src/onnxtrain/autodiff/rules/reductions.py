@@ -13,7 +13,7 @@ def kept(node: Node, reduced: Tensor) -> Tensor:
     return reduced.unsqueeze(axes)
 
 
-@gradient("ReduceSum")
+@gradient("ReduceSum", traits=Trait.ALONG_AXIS)
 def reduce_sum(node: Node, dy: Tensor) -> Gradients:
     return kept(node, dy).expand(node.input(0).shape)
 

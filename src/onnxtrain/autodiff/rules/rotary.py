@@ -6,6 +6,8 @@ from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.traits import Trait
 from onnxtrain.graph.walk import MICROSOFT, operator_of
 
+_ROTATES = Trait.ACTIVATION | Trait.TOLERANT | Trait.POSITIONAL
+
 
 def _rotate_back(node: Node, dy: Tensor, sine: int) -> Tensor:
     """The transpose of a rotation is the same rotation with the sine negated."""
@@ -13,12 +15,13 @@ def _rotate_back(node: Node, dy: Tensor, sine: int) -> Tensor:
     return dy.op(operator_of(node.source), *others, **node.attributes)
 
 
-@gradient(f"{MICROSOFT}.RotaryEmbedding", settings=[2, 3], traits=Trait.ACTIVATION | Trait.TOLERANT)
+@gradient(f"{MICROSOFT}.RotaryEmbedding", settings=[2, 3], traits=_ROTATES)
+@gradient(f"{MICROSOFT}.MRotaryEmbedding", settings=[2, 3], traits=_ROTATES)
 def fused_rotary(node: Node, dy: Tensor) -> Gradients:
     return _rotate_back(node, dy, sine=3)
 
 
-@gradient("RotaryEmbedding", settings=[1, 2], traits=Trait.ACTIVATION | Trait.TOLERANT)
+@gradient("RotaryEmbedding", settings=[1, 2], traits=_ROTATES)
 def rotary(node: Node, dy: Tensor) -> Gradients:
     return _rotate_back(node, dy, sine=2), *_table_gradients(node, dy)
 

@@ -3,9 +3,11 @@
 from onnxtrain.autodiff.registry import Gradients, gradient
 from onnxtrain.autodiff.rules.indexing import moved_back, numbered
 from onnxtrain.graph.expression import INT64, Node, Tensor, concat
+from onnxtrain.graph.traits import Trait
 
 
-@gradient("ScatterElements", "ScatterND")
+@gradient("ScatterElements", traits=Trait.ALONG_AXIS)
+@gradient("ScatterND")
 def scatter(node: Node, dy: Tensor) -> Gradients:
     data, indices, updates = node.inputs
     reduction = node.attribute("reduction", "none")

@@ -71,9 +71,9 @@ def require_shared_weights(graph: ir.Graph, origin: object) -> None:
     trained = set(nodes_for([value for node in prompt for value in reads(node)]))
     if alone := [each.name for each in layer_weights(graph) if trained.isdisjoint(each.users)]:
         raise OnnxTrainError(
-            f"{origin} has a branch for later tokens whose weights differ from the prompt's: "
-            f"{listing(alone, 3)}. Training would not reach them. Use the decoder's unmerged "
-            "file, or export it again."
+            f"{origin or 'The model'} has a branch for later tokens whose weights differ from the "
+            f"prompt's: {listing(alone, 3)}. Training would not reach them. Use the decoder's "
+            "unmerged file, or export it again."
         )
 
 
@@ -92,10 +92,11 @@ def keep_prompt_branch(graph: ir.Graph) -> None:
     graph.remove(switch, safe=True)
 
 
-def restore(graph: ir.Graph) -> None:
-    """Undo `lift`: each branch takes the nodes that only it needs."""
+def restored(model: ir.Model) -> ir.Model:
+    """The same model, with `lift` undone: each branch takes the nodes that only it needs."""
+    graph = model.graph
     if (switch := _switch(graph)) is None:
-        return
+        return model
     branches = bodies(switch)
     results = [[v for node in branch for v in node.inputs if v is not None] for branch in branches]
     needs = [set(nodes_for(each)) for each in results]
@@ -105,6 +106,7 @@ def restore(graph: ir.Graph) -> None:
         nodes = [node for node in graph if node in only]
         graph.remove(nodes)
         branch.insert_before(branch[0], nodes)
+    return model
 
 
 def _share_weights(prompt: ir.Graph, later: ir.Graph) -> None:
