@@ -19,11 +19,12 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 
 tools: $(TOOLS)/.ready
 
-# The C++ runtime, a software GPU, and the discontinued runtime as an oracle. Tests that need them
-# are skipped without them, except in CI.
+# The C++ runtime, a software GPU, transformers.js, and the discontinued runtime as an oracle. Tests
+# that need them are skipped without them, except in CI.
 $(TOOLS)/.ready:
 	$(CONDA) --prefix $(abspath $(TOOLS)) \
 		'onnxruntime-cpp=*=*cpu*' nlohmann_json mesa-lavapipe libvulkan-loader
+	npm install --silent --ignore-scripts --prefix $(TOOLS)/js @huggingface/transformers@4
 	$(PYTHON) -m venv $(TOOLS)/old-runtime
 	$(TOOLS)/old-runtime/bin/python -m pip install --quiet \
 		onnxruntime-training-cpu==1.19.2 onnx==1.16.2 'numpy<2'

@@ -146,6 +146,23 @@ ROWS = (
         steps=6,
         operations=smol_operations(2, 256),
     ),
+    *(
+        Row(
+            name=name,
+            title=f"{title}, random int4, LoRA 16, chats in batches of 8",
+            contenders=(
+                _ours(f"{{{name}}} {_CHATS}"),
+                _peft("peft", "PEFT fp32", f"{{{name}_float}} {_CHATS}"),
+                _peft("peft-tuned", "PEFT tuned", f"{{{name}_float}} {_CHATS} {_TUNED}"),
+            ),
+            baseline="peft",
+            steps=3,
+        )
+        for name, title in (
+            ("hybrid", "Qwen3.5-0.8B's shape"),
+            ("experts", "The first layers of LFM2-8B-A1B's shape"),
+        )
+    ),
     Row(
         name="minilm",
         title="MiniLM, all weights, AdamW, 8 x 128 tokens",

@@ -19,6 +19,10 @@ _RECIPES = {
     "phi3": [f"{_MODELS} phi3 {{target}}"],
     "llama_float": [f"{_MODELS} llama_float {{target}}"],
     "llama": [f"{_MODELS} llama {{target}} {{llama_float}}"],
+    "hybrid_float": [f"{_MODELS} hybrid_float {{target}}"],
+    "hybrid": [f"{_MODELS} int4 {{target}} {{hybrid_float}}"],
+    "experts_float": [f"{_MODELS} experts_float {{target}}"],
+    "experts": [f"{_MODELS} int4 {{target}} {{experts_float}}"],
     "old_runtime": [
         "{python} -m venv {target}",
         f"{{target}}/bin/python -m pip install {_OLD_PACKAGES}",

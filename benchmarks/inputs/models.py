@@ -83,12 +83,59 @@ def llama(target, original):
     convert.build(original, target, "fp32")
 
 
-def _save_random(config, folder):
+def hybrid_float(target):
+    """Qwen3.5-0.8B's text decoder."""
+    layers = 24
+    sizes = {"vocab_size": 248_320, "hidden_size": 1024, "intermediate_size": 3584}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
+    sizes |= {f"linear_num_{side}_heads": 16 for side in ("key", "value")}
+    sizes |= {f"linear_{side}_head_dim": 128 for side in ("key", "value")}
+    rotary = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    config = tiny_models.configuration(
+        "qwen3.5",
+        **sizes,
+        num_hidden_layers=layers,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        rope_parameters=rotary | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        max_position_embeddings=4096,
+        tie_word_embeddings=True,
+    )
+    _save_random(config, target, transformers.AutoTokenizer.from_pretrained(SMOL))
+
+
+def experts_float(target):
+    """The first layers of LFM2-8B-A1B, which has 24. The first two have no experts."""
+    layers = 7
+    config = transformers.Lfm2MoeConfig(
+        vocab_size=65536,
+        hidden_size=2048,
+        intermediate_size=7168,
+        moe_intermediate_size=1792,
+        num_experts=32,
+        num_experts_per_tok=4,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        num_dense_layers=2,
+        num_hidden_layers=layers,
+        layer_types=["full_attention" if index % 4 == 2 else "conv" for index in range(layers)],
+        max_position_embeddings=4096,
+        **_SPECIAL_TOKENS,
+    )
+    _save_random(config, target, transformers.AutoTokenizer.from_pretrained(SMOL))
+
+
+def int4(target, original):
+    convert.build(original, target)
+    transformers.AutoTokenizer.from_pretrained(original).save_pretrained(target)
+
+
+def _save_random(config, folder, tokenizer=None):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tiny_models.make_tokenizer().save_pretrained(folder)
+    tiny_models.auto_class(config).from_config(config).save_pretrained(folder)
+    (tokenizer or tiny_models.make_tokenizer()).save_pretrained(folder)
 
 
 if __name__ == "__main__":
     makers = (smol, smol_fp32, smol_float, minilm, resnet, phi3, llama_float, llama)
+    makers += (hybrid_float, experts_float, int4)
     {maker.__name__: maker for maker in makers}[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -4,6 +4,8 @@ import argparse
 import functools
 import json
 import os
+import re
+import sys
 import time
 from pathlib import Path
 
@@ -60,7 +62,9 @@ def load(options):
     if options.checkpointing:
         model.activation_checkpointing_enable()
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    # A pattern, since PEFT may take "all-linear" or a list to include the stacks of experts.
+    layers = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "." in n]
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="|".join(map(re.escape, layers)))
     return peft.get_peft_model(model, config).train().get_base_model()
 
 
@@ -146,6 +150,7 @@ def main():
     model = load(options)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=2e-4, weight_decay=0, fused=True)
+    print(f"{sum(map(torch.numel, trainable)):,} weights are trained.", file=sys.stderr)
     add_gradients = gradient_function(model, options)
     for step in range(options.steps):
         # The adapters stay in float32, and autocast rounds them for each matmul.

@@ -46,14 +46,14 @@ def test_one_error_lists_every_operator_without_a_rule(enter, monkeypatch):
 def test_a_residual_does_not_hide_a_cut_through_integers(enter):
     model = after_product(
         node("QuantizeLinear", "h,scale,zero", "q"),
-        node(f"{MICROSOFT}.QLinearSigmoid", "q,scale,zero,scale,zero", "s"),
+        node("BitwiseNot", "q", "s"),
         node("Transpose", "s", "t"),
         node("Cast", "t", "f", to=1),
         node("Add", "f,h"),
         scale=np.float32(0.1),
         zero=np.uint8(128),
     )
-    with pytest.raises(onnxtrain.GradientError, match="QLinearSigmoid has no gradient rule"):
+    with pytest.raises(onnxtrain.GradientError, match="BitwiseNot has no gradient rule"):
         enter(model)
 
 

@@ -132,11 +132,11 @@ def test_check_passes_a_right_gradient_at_a_kink(cli, tmp_path):
 
 
 def test_inspect_names_an_operator_that_hides_its_weights(cli, tmp_path):
-    x, weights = np.ones((2, 3), np.uint8), {"w": np.ones((3, 3), np.uint8), "s": np.float32(1)}
-    nodes = [node("QLinearMatMul", "x,s,z,w,s,z,s,z")]
-    onnx.save(graphs.model(nodes, {"x": x}, "y", weights | {"z": np.uint8(0)}), tmp_path / "a.onnx")
+    x, weights = np.ones((2, 3), np.uint8), {"w": np.ones((3, 3), np.uint8)}
+    nodes = [node("MatMulInteger", "x,w")]
+    onnx.save(graphs.model(nodes, {"x": x}, "y", weights), tmp_path / "a.onnx")
     shown = cli("inspect", tmp_path / "a.onnx").out
-    assert "QLinearMatMul has no gradient rule" in shown and "No weight of this model" in shown
+    assert "MatMulInteger has no gradient rule" in shown and "No weight of this model" in shown
 
 
 def test_a_map_is_refused_by_its_operator():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import shutil
 
 import graphs
@@ -26,7 +27,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from tiny_models import VOCABULARY, make_tokenizer
 from torch_exports import export_decoder, perturbed
 
-from onnxtrain import LoRA, OnnxTrainError
+import onnxtrain
+from onnxtrain import LoRA, jobs, OnnxTrainError
 from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.partition import stages
@@ -203,11 +205,19 @@ def test_branches_with_different_weights_are_refused(exported, finetune, tmp_pat
     assert "Training would not reach them" in finetune(model=folder, fails=True).err
 
 
+@pytest.mark.parametrize("as_module", [False, True])
 @pytest.mark.parametrize("form", ["merged", "merged apart"])
-def test_a_merged_decoder_ships_with_adapters_in_both_branches(form, exported, tmp_path):
+def test_a_merged_decoder_ships_with_adapters_in_both_branches(form, as_module, exported, tmp_path):
     folder = exported("llama", form)
     model, decoder = randomise(open_model(folder, (), LORA)), Decoder(ModelFolder.at(folder))
-    decoder.write(model.tuning.deployed(model.parameters), tmp_path, model.task.vocabulary)
+    if as_module:
+        module = onnxtrain.Module(folder / "model.onnx", lora=LORA)
+        assert module.parameters.keys() == model.parameters.keys()
+        for name, parameter in module.parameters.items():
+            parameter[...] = model.parameters[name]
+        module.export(tmp_path / "model.onnx")
+    else:
+        decoder.write(model.tuning.deployed(model.parameters), tmp_path, model.task.vocabulary)
     assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node] == ["If"]
     ids, session = make_rows([8])[0].ids[None], graphs.session(tmp_path / "model.onnx")
     expected = with_lora("llama", model.parameters)[0](torch.tensor(ids)).logits.detach()
@@ -217,6 +227,33 @@ def test_a_merged_decoder_ships_with_adapters_in_both_branches(form, exported, t
     later = graphs.run(session, decoder.feeds(ids[:, 7:], np.array([8]), 7) | caches)
     logits = np.concatenate([first["logits"], later["logits"]], 1)
     assert graphs.relative_error(logits, expected) < TOLERANCE
+
+
+def test_a_merged_decoder_has_gradients_as_a_module(exported):
+    folder = exported("llama", "merged apart")
+    module = randomise(onnxtrain.Module(folder / "model.onnx", lora=LORA))
+    decoder, ids = Decoder(ModelFolder.at(folder)), make_rows([8])[0].ids[None]
+    feeds = decoder.feeds(ids, np.array([8])) | decoder.empty_caches(1, decoder.caches)
+    outputs, saved = module.forward(feeds)
+    dy = np.random.default_rng(0).normal(size=outputs["logits"].shape)
+    module.backward(saved, {"logits": dy})
+    oracle, tensors = with_lora("llama", module.parameters)
+    oracle(torch.tensor(ids)).logits.backward(torch.tensor(dy))
+    assert worst_error(module.gradients, {n: t.grad for n, t in tensors.items()}) < TOLERANCE
+
+
+def test_optimums_folder_ships_in_its_own_layout(exported, chat_file, tmp_path, capfd):
+    folder = shutil.copytree(exported("llama", "merged"), tmp_path / "base")
+    (folder / "model.onnx").rename(folder / "decoder_model_merged.onnx")
+    shutil.copy(exported("llama", "no cache") / "model.onnx", folder / "decoder_model.onnx")
+    run = onnxtrain.finetune(folder, chat_file, tmp_path / "run", steps=2, report_to="none")
+    shipped = run.export("source")
+    assert "Left out: decoder_model.onnx" in capfd.readouterr().err
+    assert {*os.listdir(folder)} - {*os.listdir(shipped)} == {"decoder_model.onnx"}
+    graph = onnx.load(shipped / "decoder_model_merged.onnx", load_external_data=False).graph
+    assert [node.op_type for node in graph.node] == ["If"]
+    assert not any(tensor.external_data for tensor in graph.initializer)
+    assert jobs.evaluate(shipped, chat_file)["loss"] == run.evaluate(chat_file)["tuned_loss"]
 
 
 def with_weights_of(quantized, model):

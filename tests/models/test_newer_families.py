@@ -150,11 +150,11 @@ def test_whole_experts_train_and_deploy(family, built, tmp_path):
     before = model.accumulate(rows)
     assert "experts.gate_up_proj.weight" in " ".join(model.tuning.dequantized)
     assert before == pytest.approx(stock_loss(folder / "model.onnx", rows), rel=1e-5)
-    for name, parameter in model.parameters.items():
-        parameter -= 1e-3 * model.gradients[name]
+    for name, parameter in model.parameters.items():  # So short a step that no route changes.
+        parameter -= 1e-3 * model.gradients[name] / norm(model.gradients) ** 2
     model.task.model.write(model.deployed(model.parameters), tmp_path, model.task.vocabulary)
     fall = before - stock_loss(tmp_path / "model.onnx", rows)
-    assert fall == pytest.approx(1e-3 * norm(model.gradients) ** 2, rel=0.1)
+    assert fall == pytest.approx(1e-3, rel=0.01)
 
 
 @pytest.mark.parametrize("family", slow_but([], ["lfm2-moe", "qwen3.5-moe", "gpt-oss", "qwen3-vl"]))
@@ -250,15 +250,17 @@ def for_the_cpu(folder, target):
 def with_the_files_vectors(oracle, folder):
     """A half-precision build has rounded the norms, the embedding and the rotary tables too."""
     stored = {
-        each.name: torch.tensor(onnx.numpy_helper.to_array(each).astype(np.float32))
+        each.name.replace(".layernorm.", ".").replace(".attn.", ".self_attn."): torch.tensor(
+            onnx.numpy_helper.to_array(each).astype(np.float32)
+        )
         for each in onnx.load(folder / "model.onnx").graph.initializer
     }
-    is_gemma = oracle.config.model_type == "gemma3_text"
+    layers = oracle.config.num_hidden_layers
+    stored["model.norm.weight"] = stored[f"model.layers.{layers}.final_norm_layernorm.weight"]
+    adds_one = oracle.config.model_type == "gemma3_text"
     for name, parameter in oracle.named_parameters():
-        if parameter.ndim == 1:
-            parameter.data = (parameter.data + is_gemma).half().float() - float(is_gemma)
-    if (table := stored.get("model.embed_tokens.weight")) is not None:
-        oracle.model.embed_tokens.weight.data = table
+        if name in stored:
+            parameter.data = stored[name] - float(adds_one and "norm" in name)
     oracle.model.rotary_emb.register_forward_hook(
         lambda module, given, tables: tuple(each.half().float() for each in tables)
     )

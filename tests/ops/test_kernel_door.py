@@ -33,6 +33,13 @@ WIDEN = calls.widen(np.ones((3, 32), np.int8), floats(3, 1))
 DENSE, D_DENSE = (calls.dense_attention(_DRAW, (2, 3, 2, 4), (2, 1, 1, 3), d) for d in (0, 1))
 VALID = [LINEAR, CODES, HEAD, FLOAT_HEAD, ATTENTION, FUSED, D_ATTENTION, D_FUSED]
 VALID += [ACTIVATION, D_ACTIVATION, NORM, D_NORM, NARROW, NARROW_16, WIDEN, DENSE, D_DENSE]
+CONV = calls.causal_conv(_DRAW, [3, 4], [0, 2], 5, 2).having(bias=floats(5))
+DELTA, WITH_STATE = (calls.delta_rule(_DRAW, [4, 4], shared) for shared in ([0, 2], None))
+D_DELTA, D_WITH_STATE = (calls.delta_rule_gradient(_DRAW, call) for call in (DELTA, WITH_STATE))
+EXPERTS = calls.expert_linear(_DRAW, 3, 4, 40, 5, bits=4, zeros="packed").having(int8=1)
+FLOAT_EXPERTS = calls.expert_linear(_DRAW, 3, 4, 6, 5, sums=1, transB=0).having(bias=floats(4, 5))
+SWIGLU, D_SWIGLU = (calls.swiglu(_DRAW, (3,), 5, d, limit=2.0) for d in (0, 1))
+VALID += [CONV, DELTA, WITH_STATE, D_DELTA, D_WITH_STATE, EXPERTS, FLOAT_EXPERTS, SWIGLU, D_SWIGLU]
 
 # What an error calls an input, where that is not its name.
 WORDS = {
@@ -43,10 +50,10 @@ WORDS = {
     "up": "low-rank",
     "cosines": "rotary",
     "sines": "rotary",
-    "k": "k and v",
-    "v": "k and v",
+    "k": "k and v|k must",
+    "v": "k and v|v must",
 }
-MAY_BE_LEFT_OUT = {"zeros", "bias", "addend", "factor", "shift"}
+MAY_BE_LEFT_OUT = {"zeros", "bias", "addend", "factor", "shift", "sinks", "state", "dstate"}
 
 WRONG = {
     "x must be float32, and have two axes": [
@@ -76,7 +83,7 @@ WRONG = {
         CODES.having(zeros=floats(5, 1)),
         CODES.having(zeros=np.ones((5, 2), np.uint8)),
     ],
-    "the bias must be": [call.having(bias=floats(4)) for call in (LINEAR, HEAD)],
+    "the bias must be": [call.having(bias=floats(4)) for call in (LINEAR, HEAD, CONV, EXPERTS)],
     "the addend must be": [LINEAR.having(addend=floats(*shape)) for shape in [(5, 3), (1, 5)]],
     "low-rank branch do not match": [
         LINEAR.having(low=floats(2, 2)),
@@ -125,8 +132,28 @@ WRONG = {
         ATTENTION.having(sines=floats(3, 2)),
     ],
     "longer than the rotary tables": [ATTENTION.having(cosines=floats(3, 2), sines=floats(3, 2))],
+    "the sinks must be": [ATTENTION.having(sinks=floats(2))],
+    "the taps must be": [CONV.having(taps=floats(2, 4)), CONV.having(taps=floats(5))],
+    "multiple of key_heads": [DELTA.having(key_heads=count) for count in (None, -2, 3)],
+    "decay and beta must be": [
+        DELTA.having(decay=floats(1, 6, 2)),
+        DELTA.having(beta=floats(6, 4)),
+    ],
+    "the state must be": [WITH_STATE.having(state=floats(2, 4, 5, 3))],
+    "cannot enter or leave": [
+        DELTA.having(state=floats(1, 4, 3, 5)),
+        DELTA.having(outputs=("y", "last")),
+        D_DELTA.having(dstate=floats(1, 4, 3, 5)),
+    ],
+    "does not exist": [spoilt(EXPERTS, "chosen", (2, 1), each) for each in (-1, 4, 2**32)],
+    "rows of all the experts": [EXPERTS.having(N=40, K=32, zeros=None)],
+    "fit the matrix": [FLOAT_EXPERTS.having(sums=0), FLOAT_EXPERTS.having(transB=1)],
+    "with pairs": [call.having(x=floats(3, 9)) for call in (SWIGLU, D_SWIGLU)],
     "does not broadcast": [call.having(bias=floats(2, 1, 1, 2)) for call in (DENSE, D_DENSE)],
-    "dy must be": [call.having(dy=floats(1, 5, 3)) for call in (D_FUSED, D_ACTIVATION, D_NORM)],
+    "dy must be": [
+        call.having(dy=floats(1, 5, 3))
+        for call in (D_FUSED, D_ACTIVATION, D_NORM, D_DELTA, D_SWIGLU)
+    ],
     "curve is not known": [call.having(curve=n) for call in VALID[8:10] for n in (-1, 3, 256)],
     "the factor must be": [call.having(factor=floats(5)) for call in (ACTIVATION, D_ACTIVATION)],
     "with some features": [NORM.having(x=floats(3, 0)), NORM.having(x=floats())],

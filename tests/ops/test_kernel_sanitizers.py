@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 HELPERS = ROOT / "tests/helpers/kernel_checks"
 TESTS = [
     f"tests/ops/test_kernel_{name}.py"
-    for name in ("linear", "head", "attention", "pointwise", "door")
+    for name in ("linear", "head", "attention", "pointwise", "mixers", "door")
 ]
 FLAGS = ["-shared", "-Og", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS += [f"-I{ROOT / 'native'}", "-DRegisterCustomOps=register_kernels"]

@@ -27,6 +27,7 @@ from onnxtrain.observer import Observer
 from onnxtrain.passes import modes
 from onnxtrain.passes.prepare import prepare
 from onnxtrain.quantization.integers import layer_weights
+from onnxtrain.runtime.checks import checked_inputs
 from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.program import Keep, Program
@@ -67,6 +68,7 @@ def _check(
         if inputs is None:  # Training takes an empty cache where the file wants a window's size.
             pasts = (v for v in network.inputs if name_of(v)[:4] == "past" and not state_shape(v))
             feeds |= {n: feeds[n][:, :, :0] for n in map(name_of, pasts) if feeds[n].ndim == 4}
+        feeds = checked_inputs(feeds, network.inputs)
         outputs = network.forward(feeds, training=False)[0]
     except OnnxTrainError as cause:
         hint = "" if inputs else "\nThe inputs were made up. Pass real ones with --inputs FILE.npz."

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
-from onnxtrain.graph.dims import dims_of, known
+from onnxtrain.graph.dims import dims_of
 from onnxtrain.graph.editing import Rewrite, detach
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.traits import Trait, axis_of, has
@@ -70,15 +70,11 @@ def _redone(begins: Callable[[ir.Node], bool], rank: int) -> Rewrite:
                 if source.op_type == "ReduceSum":
                     return [direct(node.input(0).value).sum(-1)]
                 attributes["axis"] = -1
-                # The sizes that a Split takes are no operand.
-                counts = [v for v in source.inputs[1:] if v and known(v) is not None]
-            elif has(source, Trait.ELEMENTWISE):
-                counts = []
-            else:
+            elif not has(source, Trait.ELEMENTWISE):
                 raise UnsupportedError
-            inputs = [
-                v and (Tensor(builder, v) if v in counts else direct(v)) for v in source.inputs
-            ]
+            inputs = list(map(node.optional, range(len(source.inputs))))
+            operands = 1 if source.op_type == "Split" else len(inputs)  # Its sizes stay.
+            inputs[:operands] = [x and direct(x.value) for x in inputs[:operands]]
             return builder.emit(operator_of(source), inputs, len(source.outputs), **attributes)
 
         try:

@@ -106,7 +106,8 @@ def attention(draw, lengths, shared, width=8, heads=(4, 2), pairs=0, fused=False
     cosines, sines = (1.1 * np.cos(angles), 1.1 * np.sin(angles)) if pairs else (None, None)
     inputs = {"q": q, "k": k, "v": v, "slots": slots, "owners": owners}
     attributes |= {"num_heads": heads[0], "kv_num_heads": heads[1], "scale": width**-0.5}
-    return Call("CausalAttention", inputs | {"cosines": cosines, "sines": sines}, attributes)
+    inputs |= {"cosines": cosines, "sines": sines, "sinks": draw.maybe(heads[0])}
+    return Call("CausalAttention", inputs, attributes)
 
 
 def attention_gradient(draw, call):
@@ -123,6 +124,57 @@ def dense_attention(draw, shape, bias=None, gradient=False):
         return Call("DenseAttention", inputs, {"scale": 0.3})
     inputs["dy"] = draw.normal(*shape)
     return Call("DenseAttentionGradient", inputs, {"scale": 0.3}, ("dq", "dk", "dv"))
+
+
+def _layout(lengths, shared):
+    """The maps and the leading sizes. Without `shared`, the rows are padded and have no maps."""
+    slots, owners = (None, None) if shared is None else places(lengths, shared)
+    sizes = (len(lengths), max(lengths)) if shared is None else owners.shape[:2]
+    return {"slots": slots, "owners": owners}, sizes
+
+
+def causal_conv(draw, lengths, shared, channels, count, transposed=0):
+    maps, sizes = _layout(lengths, shared)
+    inputs = {"x": draw.normal(*sizes, channels), "taps": draw.normal(count, channels)}
+    inputs["bias"] = draw.maybe(channels)
+    return Call("CausalConv", inputs | maps, {"transposed": transposed})
+
+
+def delta_rule(draw, lengths, shared, heads=(2, 4), widths=(3, 5)):
+    (maps, sizes), is_padded = _layout(lengths, shared), shared is None
+    inputs = {name: draw.normal(*sizes, heads[0] * widths[0]) / widths[0] ** 0.5 for name in "qk"}
+    inputs["v"] = draw.normal(*sizes, heads[1] * widths[1])
+    inputs["decay"] = -np.abs(draw.normal(*sizes, heads[1])) / 16
+    inputs["beta"] = draw.random.random((*sizes, heads[1]), np.float32) / 2
+    inputs["state"] = draw.normal(sizes[0], heads[1], *widths) if is_padded else None
+    attributes = {"key_heads": heads[0], "value_heads": heads[1]}
+    return Call("DeltaRule", inputs | maps, attributes, ("y", "last")[: 1 + is_padded])
+
+
+def delta_rule_gradient(draw, call):
+    state = call.inputs["state"]
+    dys = {"dy": draw.normal(*call.inputs["v"].shape)}
+    dys["dstate"] = None if state is None else draw.normal(*state.shape)
+    outputs = ("dq", "dk", "dv", "ddecay", "dbeta", "dfirst")[: 5 + (state is not None)]
+    return Call("DeltaRuleGradient", call.inputs | dys, call.attributes, outputs)
+
+
+def expert_linear(draw, tokens, experts, depth, columns, sums=0, transB=1, **storage):
+    height, width = (columns, depth) if transB else (depth, columns)
+    stored, sizes = weights(draw, experts * height, width, **storage)
+    stored = {n: x if x is None else x.reshape(experts, height, -1) for n, x in stored.items()}
+    inputs = {"x": draw.normal(tokens, *[2] * sums, depth), **stored}
+    inputs["bias"] = draw.maybe(experts, columns)
+    inputs["chosen"] = draw.random.integers(experts, size=(tokens, 2))
+    return Call("ExpertLinear", inputs, sizes | {"transB": transB, "sums": sums})
+
+
+def swiglu(draw, rows, width, gradient, **attributes):
+    inputs = {"x": 3 * draw.normal(*rows, 2 * width), "factors": draw.normal(*rows)}
+    if not gradient:
+        return Call("SwiGLU", inputs, attributes)
+    inputs = {"dy": draw.normal(*rows, width)} | inputs
+    return Call("SwiGLUGradient", inputs, attributes, ("dx", "dfactors"))
 
 
 def activation(draw, shape, gated, gradient=False, **attributes):

@@ -36,8 +36,8 @@ def mixture(node: Node) -> list[Tensor]:
     logits = node.input(ROUTER).reshape(x.span(None, -1), node.input(2).size(0))
     normalises = operator_of(node.source) == QMOE or node.attribute("normalize_routing_weights")
     scores = logits if normalises else logits.op("Softmax", axis=-1)
-    inputs = [scores, node.builder.sizes(node.attribute("k", 1))]
-    weights, chosen = node.builder.emit("TopK", inputs, 2, axis=-1)
+    count = node.builder.sizes(node.attribute("k", 1))
+    weights, chosen = node.builder.emit("TopK", [scores, count], 2, axis=-1)
     weights = weights.op("Softmax", axis=-1) if normalises else weights
     hidden = node.builder.emit(EXPERT_LINEAR, [x, *up, chosen], transB=1, **up_sizes)[0]
     # Weighting comes before the second layer, so that no expert's own result need be saved.

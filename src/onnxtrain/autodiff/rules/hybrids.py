@@ -89,7 +89,7 @@ def _delta_rule_pulled_back(node: Node) -> list[Tensor]:
     nodes = nodes_for([y for y, _ in given], set(reads(node.source)))
     found, _ = backpropagate(node.builder, nodes, given, [x.value for x in operands])
     # A value that is two of the operands has its whole gradient at the first.
-    return [found.pop(x.value, None) or x.zeros_like() for x in operands]
+    return [found.pop(x.value, x.zeros_like()) for x in operands]
 
 
 _DELTA_RULE_GRADIENT = define(
