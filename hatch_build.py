@@ -18,11 +18,13 @@ FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions",
 # The compiler must not fuse a multiplication and an addition, which would change the rounding.
 FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-DNDEBUG"]
 _PORTABLE, _AVX2 = {"portable": "baseline"}, "baseline+avx2+fma"
+_AVX512 = f"{_AVX2}+avx512f+avx512dq+avx512bw+avx512vl"
 PROCESSORS = {
     "x86_64": {
         "portable": "baseline",
         "avx2": _AVX2,
-        "avx512vnni": f"{_AVX2}+avx512f+avx512dq+avx512bw+avx512vl+avx512vnni",
+        "avx512": _AVX512,
+        "avx512vnni": f"{_AVX512}+avx512vnni",
     },
     "aarch64": {"portable": "baseline", "dotprod": "baseline+dotprod"},
 }

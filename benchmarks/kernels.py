@@ -20,6 +20,8 @@ from onnxtrain.machine import cores
 from onnxtrain.ops import library
 from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT
 from onnxtrain.ops.cross_entropy import LINEAR_CROSS_ENTROPY
+from onnxtrain.ops.delta_rule import DELTA_RULE
+from onnxtrain.ops.expert_linear import EXPERT_LINEAR
 from onnxtrain.ops.linear import LINEAR
 from onnxtrain.passes.unpadding import map_tokens
 from onnxtrain.runtime.compute import Compute
@@ -69,8 +71,31 @@ def cases():
     heads = {"num_heads": HEADS, "kv_num_heads": KEY_HEADS, "scale": 0.125}
     causal_half = TOKENS * LENGTH * WIDTH // 2
     yield "Attention", False, 2 * causal_half, (ATTENTION, inputs, 1, heads)
-    node = ATTENTION_GRADIENT, [*inputs, x[None]], 1, heads
+    node = ATTENTION_GRADIENT, [*inputs, None, x[None]], 1, heads
     yield "Attention's gradient", False, 5 * causal_half, node
+    yield from newer_cases()
+
+
+def newer_cases():
+    """Experts that get 64 tokens each, and Qwen3.5-0.8B's recurrence."""
+    experts, rows, columns = 16, 1024, 2048
+    (codes, scales), sizes = quantized(experts * rows, columns)
+    stack = [codes.reshape(experts, rows, -1), scales, None, None]
+    chosen, work = random.integers(0, experts, (TOKENS, 2)), 2 * TOKENS * rows * columns
+    node = EXPERT_LINEAR, [normal(TOKENS, columns), *stack, chosen], 1, sizes | {"transB": 1}
+    yield "Experts", True, work, node
+    node = EXPERT_LINEAR, [normal(TOKENS, 2, rows), *stack, chosen], 1, sizes | {"sums": 1}
+    yield "Experts' input gradient", True, work, node
+    heads, width = 16, 128
+    q, k, v = (normal(ROWS, LENGTH, heads * width) / width**0.5 for _ in "qkv")
+    gate, counts = (
+        np.abs(normal(ROWS, LENGTH, heads)) / 4,
+        {"key_heads": heads, "value_heads": heads},
+    )
+    inputs, passes = [q, k, v, -gate, gate], TOKENS * heads * width * width
+    yield "The delta rule", False, 3 * passes, (DELTA_RULE, inputs, 1, counts)
+    node = f"{DELTA_RULE}Gradient", [*inputs, None, None, None, v], 5, counts
+    yield "The delta rule's gradient", False, 9 * passes, node
 
 
 def runner(int8, operator, arrays, outputs, attributes):

@@ -22,8 +22,8 @@ int level() {
 }  // namespace
 
 EXPORTED int onnxtrain_runs_avx2() { return level() >= 1; }
+EXPORTED int onnxtrain_runs_avx512() { return level() >= 2; }
 EXPORTED int onnxtrain_runs_avx512vnni() { return level() >= 3; }
-EXPORTED int onnxtrain_has_avx512() { return level() >= 2; }
 
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#if defined(ISA_AVX2) || defined(ISA_AVX512VNNI)
+#if defined(ISA_AVX2) || defined(ISA_AVX512) || defined(ISA_AVX512VNNI)
 #include <immintrin.h>
 #elif defined(__SSE2__)
 #include <emmintrin.h>
@@ -14,7 +14,7 @@
 #define INLINE inline __attribute__((always_inline))
 
 // A tile of rows by vectors is as much of a matmul's result as the registers hold.
-#if defined(ISA_AVX512VNNI)
+#if defined(ISA_AVX512) || defined(ISA_AVX512VNNI)
 constexpr int kLanes = 16, kFloatRows = 8, kFloatVectors = 3, kInt8Vectors = 3;
 #elif defined(ISA_AVX2)
 constexpr int kLanes = 8, kFloatRows = 6, kFloatVectors = 2, kInt8Vectors = 2;
@@ -32,14 +32,26 @@ using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 // `dot` adds to each lane the products of its four weights, from 0 to 127, and its four signed
 // activations. The sums' form is the instruction set's own, and `total` reads it.
-#if defined(ISA_AVX512VNNI)
+#if defined(ISA_AVX512) || defined(ISA_AVX512VNNI)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+#if defined(ISA_AVX512VNNI)
 INLINE Words dot(Words sums, Words weights, Words activations) {
   return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)activations);
 }
 INLINE Ints total(Words sums) { return (Ints)sums; }
+#else
+INLINE Words dot(Words sums, Words weights, Words activations) {
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)activations);
+  __m512i result = _mm512_add_epi16((__m512i)sums, pairs);
+  asm("" : "+v"(result));  // As for AVX2.
+  return (Words)result;
+}
+INLINE Ints total(Words sums) {
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+}
+#endif
 
 #elif defined(ISA_AVX2)
 

@@ -126,7 +126,6 @@ def experts_float(target):
 
 def int4(target, original):
     convert.build(original, target)
-    transformers.AutoTokenizer.from_pretrained(original).save_pretrained(target)
 
 
 def _save_random(config, folder, tokenizer=None):

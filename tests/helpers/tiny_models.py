@@ -194,6 +194,4 @@ def _store_experts_in_fp4(file):
 def build(original, folder, precision, options=(), provider="cpu"):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         convert.build(original, folder, precision, options, provider)
-    if "Qwen3_5Tokenizer" in (folder / "tokenizer_config.json").read_text():
-        make_tokenizer().save_pretrained(folder)
     return folder

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import filelock
 
 from onnxtrain.data.configs import read_config
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import new_folder
+from onnxtrain.files import new_folder, write_json
 from onnxtrain.models.folder import LICENCES, companions_in, copy_files, fingerprint
 
 _CACHE = ("onnxtrain", "int4")
@@ -100,14 +100,19 @@ def build(
         config = extra["hf_details"]["hf_config"]
         text = config.get_text_config()  # A model that also sees images nests its decoder's.
         rotary = getattr(text, "rope_parameters", None) or {}
-        if text.model_type != "gemma3_text" or "full_attention" not in rotary:
+        if is_gemma3 := text.model_type == "gemma3_text" and "full_attention" in rotary:
+            # Transformers 5 nests these by layer type, and the builder reads the older form.
+            config.rope_local_base_freq = rotary["sliding_attention"]["rope_theta"]
+            config.rope_parameters = rotary["full_attention"]
+        with _local_positions_unscaled(builder.Model) if is_gemma3 else nullcontext():
             builder.create_model(*arguments, **extra)
-            return
-        # Transformers 5 nests these by layer type, and the builder reads the older form.
-        config.rope_local_base_freq = rotary["sliding_attention"]["rope_theta"]
-        config.rope_parameters = rotary["full_attention"]
-        with _local_positions_unscaled(builder.Model):
-            builder.create_model(*arguments, **extra)
+    # genai refuses this class by its name, and reads the same tokenizer.json under the older one.
+    path = target / "tokenizer_config.json"
+    if (
+        path.exists()
+        and (tokenizer := read_config(path)).get("tokenizer_class") == "Qwen3_5Tokenizer"
+    ):
+        write_json(path, tokenizer | {"tokenizer_class": "Qwen2Tokenizer"})
 
 
 def _local_positions_unscaled(model: Any) -> AbstractContextManager[object]:

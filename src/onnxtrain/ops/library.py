@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxtrain.errors import OnnxTrainError, listing
 
 VARIABLE = "ONNXTRAIN_KERNELS"
-INSTRUCTION_SETS = ("avx512vnni", "avx2", "dotprod", "portable")
+INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "dotprod", "portable")
 """The fastest first."""
 FOLDER = Path(__file__).parent / "lib"
 
@@ -25,8 +25,8 @@ class Kernels:
     def wins_in_floats(self) -> bool:
         """Whether large float matmuls are known to be as fast here as the runtime's own."""
         if self.name == "avx2":  # The runtime would use wider vectors, where there are any.
-            return not self.functions.onnxtrain_has_avx512()
-        return self.name == "avx512vnni"
+            return not self.functions.onnxtrain_runs_avx512()
+        return self.name in ("avx512", "avx512vnni")
 
 
 def kernels() -> Kernels | None:
