@@ -159,8 +159,8 @@ ROWS = (
             steps=3,
         )
         for name, title in (
-            ("hybrid", "Qwen3.5-0.8B's shape"),
-            ("experts", "The first layers of LFM2-8B-A1B's shape"),
+            ("hybrid", "18 layers of Qwen3.5-0.8B's shape"),
+            ("experts", "7 layers of LFM2-8B-A1B's shape"),
         )
     ),
     Row(

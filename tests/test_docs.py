@@ -118,6 +118,7 @@ def follow(built, encoder, cli, tmp_path, monkeypatch):
         "finetune",
         "kernels",
         "memory",
+        "models",
         "operators",
         "own-models",
     ],
@@ -176,3 +177,9 @@ def test_every_option_of_a_command_is_a_keyword_of_its_function(command):
 def test_the_table_of_operators_is_current():
     generator = runpy.run_path(str(DOCS / "operators.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "Run python docs/operators.py"
+
+
+@pytest.mark.slow
+def test_the_table_of_families_is_current(built):
+    generator = runpy.run_path(str(DOCS / "families.py"))
+    assert generator["PAGE"].read_text() == generator["page"](built), "Run python docs/families.py"

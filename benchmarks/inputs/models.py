@@ -84,8 +84,8 @@ def llama(target, original):
 
 
 def hybrid_float(target):
-    """Qwen3.5-0.8B's text decoder."""
-    layers = 24
+    """The first layers of Qwen3.5-0.8B's text decoder, which has 24."""
+    layers = 18
     sizes = {"vocab_size": 248_320, "hidden_size": 1024, "intermediate_size": 3584}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
     sizes |= {f"linear_num_{side}_heads": 16 for side in ("key", "value")}
@@ -95,7 +95,7 @@ def hybrid_float(target):
         "qwen3.5",
         **sizes,
         num_hidden_layers=layers,
-        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        layer_types=[f"{'full' if n % 4 == 3 else 'linear'}_attention" for n in range(layers)],
         rope_parameters=rotary | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
         max_position_embeddings=4096,
         tie_word_embeddings=True,
@@ -130,7 +130,9 @@ def int4(target, original):
 
 def _save_random(config, folder, tokenizer=None):
     torch.manual_seed(0)
-    tiny_models.auto_class(config).from_config(config).save_pretrained(folder)
+    # In the layout that is computed with. Stacking experts as they load would double PEFT's peak.
+    model = tiny_models.auto_class(config).from_config(config)
+    model.save_pretrained(folder, save_original_format=False)
     (tokenizer or tiny_models.make_tokenizer()).save_pretrained(folder)
 
 

@@ -56,9 +56,8 @@ def load(options):
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
         )
     dtype = torch.bfloat16 if options.bf16 else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=dtype, use_cache=False, **extra
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, **extra)
+    model.config.use_cache = False
     if options.checkpointing:
         model.activation_checkpointing_enable()
     torch.manual_seed(0)

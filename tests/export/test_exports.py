@@ -8,8 +8,10 @@ import peft
 import pytest
 import reference
 import torch
+import transformers
 from graphs import relative_error
 from language import genai_logits, stored_bytes
+from tiny_models import NEWER_FAMILIES
 
 IDS = [1, 40, 41, 41, 300, 7]
 EXACT = "accuracy_level=0"
@@ -43,6 +45,7 @@ def test_the_adapter_switches_on_and_off_in_genai(finetune, export, built, tmp_p
     ("family", "options"),
     [
         *((family, ()) for family in ("llama", "qwen3", "gemma3", "phi2", "phi3")),
+        *((family, ()) for family in NEWER_FAMILIES),
         ("phi3", ("--lora-targets", "q_proj,v_proj,layers.1.mlp.up_proj")),
     ],
 )
@@ -50,6 +53,9 @@ def test_peft_loads_the_adapter(family, options, finetune, export, original, bui
     folder = built(family, "int4", EXACT)
     finetune("--steps", 3, *options, model=folder)
     base = reference.transformers_model(original(family), folder)
+    if family.startswith("qwen3.5"):  # As AutoModelForCausalLM loads it.
+        base.save_pretrained(tmp_path / "whole")
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     model = peft.PeftModel.from_pretrained(base, export("peft")["output"])
     logits = model(torch.tensor([IDS])).logits[0, -1].detach()
     assert relative_error(logits, genai_logits(tmp_path / "run/model", IDS)) < 1e-4

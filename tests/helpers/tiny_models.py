@@ -111,6 +111,7 @@ NEWER_FAMILIES = {
         },
     ),
 }
+WHOLLY_CHECKED = [*NEWER_FAMILIES, "llama", "qwen3", "gemma3"]
 GPU_BUILDS = [
     (family, precision, provider)
     for family in ("qwen3", "gemma3")

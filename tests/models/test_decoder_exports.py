@@ -28,7 +28,7 @@ from tiny_models import VOCABULARY, make_tokenizer
 from torch_exports import export_decoder, perturbed
 
 import onnxtrain
-from onnxtrain import LoRA, jobs, OnnxTrainError
+from onnxtrain import LoRA, OnnxTrainError, jobs
 from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.partition import stages

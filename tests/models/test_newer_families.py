@@ -6,6 +6,7 @@ import shutil
 import graphs
 import numpy as np
 import onnx
+import onnxruntime_genai
 import pytest
 import reference
 import tiny_models
@@ -25,7 +26,7 @@ from language import (
     stock_loss,
     worst_error,
 )
-from tiny_models import GPU_BUILDS, NEWER_FAMILIES
+from tiny_models import GPU_BUILDS, WHOLLY_CHECKED
 
 import onnxtrain
 from onnxtrain import jobs
@@ -38,7 +39,6 @@ from onnxtrain.runtime.compute import Compute
 from onnxtrain.tasks.causal_lm import CausalLM
 
 WITH_EXPERTS = ["lfm2-moe", "qwen3.5-moe", "gpt-oss"]
-FAMILIES = [*NEWER_FAMILIES, "llama", "qwen3", "gemma3"]
 
 
 def slow_but(quick, names):
@@ -62,7 +62,7 @@ def norm(gradients):
 
 
 @pytest.mark.parametrize("precision", slow_but(["int4"], ["int4", "fp32"]))
-@pytest.mark.parametrize("family", slow_but(WITH_EXPERTS, FAMILIES))
+@pytest.mark.parametrize("family", slow_but(WITH_EXPERTS, WHOLLY_CHECKED))
 def test_lora_matches_transformers_and_the_stock_runtime(family, precision, original, built):
     folder, rows = built(family, precision, EXACT), long_rows()
     first = open_model(folder, (), LORA).accumulate(rows)
@@ -115,7 +115,7 @@ def test_a_router_takes_lora_when_it_is_named(family, original, built):
 
 
 @pytest.mark.parametrize("precision", slow_but([], ["int4", "fp32"]))
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WHOLLY_CHECKED)
 def test_a_run_ships_a_better_model(family, precision, built, chat_file, tmp_path, capfd):
     folder = built(family, precision)
     options = {"rank": 4, "lr": 5e-3, "steps": 6, "valid": chat_file}
@@ -127,6 +127,8 @@ def test_a_run_ships_a_better_model(family, precision, built, chat_file, tmp_pat
     before, after = (stock_loss(each / "model.onnx", rows) for each in (folder, run.model))
     assert after < before - 0.3
     assert np.isfinite(genai_logits(run.model, rows[0].ids)).all()
+    tokenizer = onnxruntime_genai.Tokenizer(onnxruntime_genai.Model(str(run.model)))
+    assert tokenizer.decode(tokenizer.encode("red green")) == "red green"
 
 
 @pytest.mark.parametrize(
@@ -195,10 +197,19 @@ def test_experts_that_are_prepacked_for_cuda_are_refused(chat_file, tmp_path):
 def test_a_row_with_an_image_is_refused(built, tmp_path):
     content = [{"type": "image", "image": "cat.png"}, {"type": "text", "text": "what is it"}]
     turns = [{"role": "user", "content": content}, {"role": "assistant", "content": "red"}]
-    with pytest.raises(onnxtrain.OnnxTrainError, match='"image", and only text trains'):
-        onnxtrain.finetune(
-            built("qwen3.5-moe", "int4", EXACT), [{"messages": turns}], tmp_path / "a"
-        )
+    beside = {"prompt": "what is <image>", "completion": "red", "images": ["cat.png"]}
+    for row, name in (({"messages": turns}, "image"), (beside, "images")):
+        with pytest.raises(onnxtrain.OnnxTrainError, match=f'"{name}", and only text trains'):
+            onnxtrain.finetune(built("qwen3.5-moe", "int4", EXACT), [row], tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_experts_stream_a_layer_at_a_time(built):
+    folder = built("gpt-oss", "int4", EXACT)
+    stored = onnx.load(folder / "model.onnx").graph.initializer
+    experts = sum(len(each.raw_data) for each in stored if ".experts." in each.name)
+    footprint = open_model(folder, (), LORA).task.footprint(training=True)
+    assert experts / 2 < footprint.mapped - footprint.largest_stage
 
 
 def for_the_cpu(folder, target):

@@ -9,12 +9,13 @@ import tokenizers
 
 from onnxtrain.data.corpus import Progress, Reading
 from onnxtrain.data.examples import COLUMNS, draft_of
-from onnxtrain.data.records import BadRowError, SkippedRowError, tidy
+from onnxtrain.data.records import BadRowError, SkippedRowError, is_filled, tidy
 from onnxtrain.data.store import Store
 from onnxtrain.data.tokenizer import Draft, Row, Tokenizer
 from onnxtrain.graph.storage import Array
 
 _SAMPLES, _LONGEST_SAMPLE = 32, 4000
+_MEDIA = ("image", "images", "video", "videos")
 
 
 class Dataset(Store[Draft]):
@@ -25,9 +26,12 @@ class Dataset(Store[Draft]):
         reading: Reading,
         vocabulary: int,
         progress: Progress | None = None,
+        *,
+        sees_images: bool = False,
     ) -> None:
         super().__init__(files, reading, progress)
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._refused = _MEDIA if sees_images else ()
         self.stop_ids = set(tokenizer.stop_ids)
         """With those that the rows teach to end an answer."""
         self.samples: list[str] = []
@@ -40,6 +44,8 @@ class Dataset(Store[Draft]):
         return Row(ids, supervised.astype(bool))
 
     def _parse(self, fields: dict[str, Any], line: int) -> tuple[str, Draft]:
+        if media := [key for key in self._refused if is_filled(fields.get(key))]:
+            raise BadRowError(f'it has "{media[0]}", and only text trains. Remove it')
         draft = draft_of(fields, self._tokenizer, self._reading.text_column)
         return draft.text, draft
 

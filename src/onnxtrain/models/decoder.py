@@ -52,8 +52,8 @@ class Decoder:
         self.takes_one_row = (self.inputs[IDS].shape or (None,))[0] == 1
         """Whether the export fixed the batch size."""
         positions = self.inputs[POSITIONS].shape if POSITIONS in self.inputs else None
-        self._position_axes = (3,) if len(positions or ()) == 3 else ()
-        """Time, height and width, which are equal for text."""
+        self.sees_images = len(positions or ()) == 3
+        """Then its positions have time, height and width, which are equal for text."""
         self._genai = folder.config(GENAI_CONFIG)
         original = folder.config("config.json")
         self._original = {_GPT2_SPELLINGS.get(key, key): each for key, each in original.items()}
@@ -87,7 +87,7 @@ class Decoder:
         feeds = {
             IDS: ids,
             MASK: places < lengths[:, None],
-            POSITIONS: np.broadcast_to(places[cached:], (*self._position_axes, *ids.shape)),
+            POSITIONS: np.broadcast_to(places[cached:], (3,) * self.sees_images + ids.shape),
             USE_CACHE: np.array([cached > 0]),
         }
         return {

@@ -45,8 +45,8 @@ class CausalLM(Task[Decoder, Row]):
     def read(self, files: list[Path], progress: Progress) -> Dataset:
         if self.reading.label_column is not None:
             raise OnnxTrainError("A language model has no use for --label-column. Drop it.")
-        tokenizer = self.model.tokenizer(self.reading.today)
-        return Dataset(files, tokenizer, self.reading, self.vocabulary, progress)
+        tokenizer, sees = self.model.tokenizer(self.reading.today), self.model.sees_images
+        return Dataset(files, tokenizer, self.reading, self.vocabulary, progress, sees_images=sees)
 
     def rows(self) -> tuple[Selection[Row], Selection[Row] | None]:
         rows, tokenizer = super().rows(), self.model.tokenizer(self.reading.today)
