@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import os
 import shutil
 
 import graphs
@@ -249,7 +248,8 @@ def test_optimums_folder_ships_in_its_own_layout(exported, chat_file, tmp_path, 
     run = onnxtrain.finetune(folder, chat_file, tmp_path / "run", steps=2, report_to="none")
     shipped = run.export("source")
     assert "Left out: decoder_model.onnx" in capfd.readouterr().err
-    assert {*os.listdir(folder)} - {*os.listdir(shipped)} == {"decoder_model.onnx"}
+    before, after = ({file.name for file in each.iterdir()} for each in (folder, shipped))
+    assert before - after == {"decoder_model.onnx"}
     graph = onnx.load(shipped / "decoder_model_merged.onnx", load_external_data=False).graph
     assert [node.op_type for node in graph.node] == ["If"]
     assert not any(tensor.external_data for tensor in graph.initializer)
