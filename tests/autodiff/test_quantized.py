@@ -280,7 +280,7 @@ def test_bnb4_takes_lora_and_unpacks_to_the_same_function(kind, tmp_path):
             [
                 node("QuantizeLinear", "x,scale", "q"),
                 node("Transpose", "q", "t"),
-                node("DequantizeLinear", "t,scale", "f"),
+                node("DequantizeLinear", "t,other", "f"),
             ],
             "QuantizeLinear",
         ),

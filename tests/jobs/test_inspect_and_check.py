@@ -86,7 +86,9 @@ def test_inspect_says_which_tensors_count_as_constants(cli, tmp_path):
 
 def test_inspect_shows_packed_layers_once_for_all_blocks(built, cli):
     lines = [" ".join(line.split()) for line in cli("inspect", built()).out.splitlines()]
-    assert "model.layers.{0,1}.mlp.up_proj.weight [96, 64] packed train as float, LoRA" in lines
+    assert (
+        "model.layers.{0,1}.mlp.up_proj.weight [96, 64] MatMulNBits train as float, LoRA" in lines
+    )
     assert lines[-1] == "Blockers: none"
 
 

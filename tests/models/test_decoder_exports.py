@@ -204,7 +204,7 @@ def test_branches_with_different_weights_are_refused(exported, finetune, tmp_pat
     assert "Training would not reach them" in finetune(model=folder, fails=True).err
 
 
-@pytest.mark.parametrize("as_module", [False, True])
+@pytest.mark.parametrize("as_module", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", ["merged", "merged apart"])
 def test_a_merged_decoder_ships_with_adapters_in_both_branches(form, as_module, exported, tmp_path):
     folder = exported("llama", form)
@@ -228,6 +228,7 @@ def test_a_merged_decoder_ships_with_adapters_in_both_branches(form, as_module, 
     assert graphs.relative_error(logits, expected) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_merged_decoder_has_gradients_as_a_module(exported):
     folder = exported("llama", "merged apart")
     module = randomise(onnxtrain.Module(folder / "model.onnx", lora=LORA))
@@ -241,6 +242,7 @@ def test_a_merged_decoder_has_gradients_as_a_module(exported):
     assert worst_error(module.gradients, {n: t.grad for n, t in tensors.items()}) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_optimums_folder_ships_in_its_own_layout(exported, chat_file, tmp_path, capfd):
     folder = shutil.copytree(exported("llama", "merged"), tmp_path / "base")
     (folder / "model.onnx").rename(folder / "decoder_model_merged.onnx")
@@ -254,6 +256,8 @@ def test_optimums_folder_ships_in_its_own_layout(exported, chat_file, tmp_path, 
     assert [node.op_type for node in graph.node] == ["If"]
     assert not any(tensor.external_data for tensor in graph.initializer)
     assert jobs.evaluate(shipped, chat_file)["loss"] == run.evaluate(chat_file)["tuned_loss"]
+    small = jobs.export(run.path, "source", tmp_path / "small", adapter_bits=8)
+    assert small["8_bit_adapters_loss"] == pytest.approx(small["float_adapters_loss"], rel=1e-3)
 
 
 def with_weights_of(quantized, model):

@@ -112,6 +112,7 @@ def test_gradients_follow_the_float_original(form, tmp_path):
     assert min(cosine(found[0][name], found[1][name]) for name in found[0]) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["unsigned", "by channel"])
 def test_lora_learns_another_task_and_ships(form, tmp_path):
     model = quantized(convolutional_net(), stripes(64, 100)[0], tmp_path, **FORMS[form])

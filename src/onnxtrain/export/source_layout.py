@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxtrain.data.tokenizer import NAMED_TEMPLATES
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import mapping, storage
 from onnxtrain.graph.storage import tensor_of
@@ -19,7 +20,7 @@ _PROTOBUF_BYTES = 2 * 10**9
 def write_source(decoder: Decoder, model: ir.Model, target: Path) -> str | None:
     """Returns a notice of the source's other graphs, which are not tuned and so are left out."""
     source, root = decoder.folder.graph, decoder.folder.tokenizer
-    patterns = [*LICENCES, "**/*.jinja", *(f"*{suffix}" for suffix in SMALL_FILES)]
+    patterns = [*LICENCES, f"{NAMED_TEMPLATES}/*.jinja", *(f"*{suffix}" for suffix in SMALL_FILES)]
     for folder in {root, source.parent}:
         copy_files(companions_in(folder, patterns), root, target)
     graph = target / source.relative_to(root)

@@ -109,6 +109,7 @@ def trace(model: ir.Model) -> tuple[list[Blocker], set[str | None]]:
         if node not in met and node not in unknown and _hides_weights(node)
     ]
     before = free_values(nodes if unknown else nodes_for(made_by(met)))
+    before += [value for blocker in blockers for value in reads(blocker.node)]
     stopped = {value.name for value in [*before, *(v for v in wrt if v not in gradients)]}
     cut = {name for name, adapter in tuning.adapters.items() if adapter.b in stopped}
     live = {each.weight for each in linears if any(part.name not in cut for part in each.parts)}

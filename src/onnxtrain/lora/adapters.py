@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +11,7 @@ from onnxtrain.arguments import explained
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import add_weight
 from onnxtrain.graph.storage import Array, name_of, tensor_of
-from onnxtrain.graph.walk import operator_of
 from onnxtrain.lora.linears import Linear, Part, linears_of, routers_of
-from onnxtrain.quantization import qoperators
 from onnxtrain.weights.selection import is_head, matching
 
 
@@ -173,8 +171,7 @@ def _attach(
                 ups.append(up)
         if not downs:
             continue
-        if operator_of(linear.node) in qoperators.LAYERS:
-            linear = replace(linear, node=qoperators.expose_float_operator(linear.node))
+        linear = linear.exposed()
         # The adapters of a fused projection share two matmuls, the second block-diagonal.
         down = (
             branch.add("Concat", *downs, axis=int(not transposed)) if len(downs) > 1 else downs[0]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -42,6 +42,12 @@ class Linear:
     """Whether the stored matrix is `[outputs, inputs]`."""
     quantizer: ir.Node | None = None
     """Reads the float input of an integer matmul."""
+
+    def exposed(self) -> "Linear":
+        """The same layer, rewritten in the graph if need be so that it reads and gives floats."""
+        if operator_of(self.node) not in qoperators.LAYERS:
+            return self
+        return replace(self, node=qoperators.expose_float_operator(self.node))
 
     @property
     def x(self) -> ir.Value | None:

@@ -87,7 +87,7 @@ def _features(model: ir.Model) -> ir.Value:
     if name != LOGITS:
         return outputs[name]
     last = linears_of(model.graph)[-1:]
-    if not last or (features := last[0].x) is None:
+    if not last or (features := last[0].exposed().x) is None:
         raise OnnxTrainError(
             f"{model.meta['origin']} gives {listing(outputs)}, from a head that cannot be taken "
             "off. Export the encoder without it."

@@ -69,32 +69,33 @@ def expose_float_operator(node: ir.Node) -> ir.Node:
 
 
 def _between_quantizers(node: Node) -> list[Tensor]:
-    operator, attributes = operator_of(node.source), node.attributes
+    attributes = node.attributes
     op_type = node.source.op_type.removeprefix("QLinear").removeprefix("Q")
     if attributes.pop("channels_last", 0):
         raise UnsupportedError("has no gradient rule with channels_last")
-    first_opset, x = attributes.pop("opset", _FIRST_OPSET_WITH_AXIS), node.input(0)
-    if operator in LAYERS:
-        inputs, grid = _layer_inputs(node), 7 if operator == GEMM else 6
+    (x, *others), grid = _float_inputs(node)
+    if attributes.pop("opset", _FIRST_OPSET_WITH_AXIS) < _FIRST_OPSET_WITH_AXIS:
+        # Such a softmax runs over all the later axes.
+        y = x.rows(attributes.get("axis", 1)).op(op_type, axis=-1).op("Reshape", x.op("Shape"))
     else:
-        starts = {_CONCAT: range(2, len(node.source.inputs), 3), _WHERE: (1, 4)}.get(
-            operator, (0, 3) if operator in _BINARY else (0,)
-        )
-        inputs = [*[x][: operator == _WHERE], *(_operand(node, start) for start in starts)]
-        grid = 0 if operator == _CONCAT else starts[-1] + 3
-    if first_opset < _FIRST_OPSET_WITH_AXIS:  # Such a softmax runs over all the later axes.
-        y = (
-            inputs[0]
-            .rows(attributes.get("axis", 1))
-            .op(op_type, axis=-1)
-            .op("Reshape", x.op("Shape"))
-        )
-    else:
-        y = inputs[0].op(op_type, *inputs[1:], **attributes)
+        y = x.op(op_type, *others, **attributes)
     if (scale := node.optional(grid)) is None:
         return [y]
     zero = node.optional(grid + 1) or node.builder.constant(0, node.output.dtype)
     return [y.op("QuantizeLinear", scale, zero)]
+
+
+def _float_inputs(node: Node) -> tuple[list[Tensor], int]:
+    """The float operator's inputs, and which of the node's holds the result's scale."""
+    operator = operator_of(node.source)
+    if operator in LAYERS:
+        return _layer_inputs(node), 7 if operator == GEMM else 6
+    if operator == _CONCAT:
+        return [_operand(node, first) for first in range(2, len(node.source.inputs), 3)], 0
+    if operator == _WHERE:
+        return [node.input(0), _operand(node, 1), _operand(node, 4)], 7
+    firsts = (0, 3) if operator in _BINARY else (0,)
+    return [_operand(node, first) for first in firsts], 3 * len(firsts)
 
 
 def _layer_inputs(node: Node) -> list[Tensor]:
@@ -114,8 +115,8 @@ def _operand(node: Node, first: int, axis: int = 0) -> Tensor:
 def _dequantized(levels: Tensor, scale: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     if all(size == 1 for size in scale.dims or ()):
         return levels.op("DequantizeLinear", scale, zero)
-    is_old = levels.builder.opset < _FIRST_OPSET_WITH_AXIS
-    return levels.op(f"{MICROSOFT}." * is_old + "DequantizeLinear", scale, zero, axis=axis)
+    domain = f"{MICROSOFT}." if levels.builder.opset < _FIRST_OPSET_WITH_AXIS else ""
+    return levels.op(f"{domain}DequantizeLinear", scale, zero, axis=axis)
 
 
 def _dequantized_first(node: Node) -> list[Tensor]:

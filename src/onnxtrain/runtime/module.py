@@ -78,7 +78,8 @@ class Module:
 
         with explained_if_invalid(model):
             merged_decoder.lift(source.graph)
-            merged_decoder.require_shared_weights(source.graph, source.meta.get("origin"))
+            if lora or patterns != []:
+                merged_decoder.require_shared_weights(source.graph, source.meta.get("origin"))
             self._network = Network(source, patterns, lora, build, self._upstream, seed, compute)
         self._network.hold()
         notices = self._network.tuning.notice(), *self._network.program(training=True).notices
