@@ -101,15 +101,18 @@ void product_of_transposed(const Block& a, const Block& b, const Block& to, bool
 // One value head of one row. A short last chunk is filled with tokens that change nothing.
 class Task {
  public:
-  // Without memory, it only counts the floats that it needs.
-  Task(const Problem& p, float* memory, bool keeps_states)
+  // For the blocks that are declared last, and for `kept` more states.
+  static Size floats(const Problem& p, Size kept) {
+    const Size keys = round_up(p.key_width, kLanes), values = round_up(p.value_width, kLanes);
+    return (kept + 3) * keys * values + kChunk * (6 * keys + 5 * values + 5 * kChunk);
+  }
+
+  Task(const Problem& p, float* memory, Size kept)
       : p_(p),
         memory_(memory),
         keys_(round_up(p.key_width, kLanes)),
         values_(round_up(p.value_width, kLanes)),
-        kept_(take(keeps_states ? ceil_div(p.longest, kChunk) * keys_ : 0, values_)) {}
-
-  Size floats() const { return taken_; }
+        kept_(take(kept * keys_, values_)) {}
 
   void aim(Size row, Size head) {
     row_ = p_.rows + row;
@@ -159,8 +162,8 @@ class Task {
 
  private:
   Block take(Size height, Size width) {
-    taken_ += height * width;
-    return {memory_ ? memory_ + taken_ - height * width : nullptr, height, width};
+    memory_ += height * width;
+    return {memory_ - height * width, height, width};
   }
   Block kept(Size chunk) const { return {kept_[chunk * keys_], keys_, values_}; }
 
@@ -344,8 +347,7 @@ class Task {
   }
 
   const Problem& p_;
-  float* const memory_;
-  Size taken_ = 0;
+  float* memory_;
   const Size keys_, values_;  // The padded widths.
   const Row* row_ = nullptr;
   Size head_ = 0, key_head_ = 0, state_at_ = 0, first_ = 0, count_ = 0;
@@ -369,11 +371,12 @@ class Task {
 // Runs `work(task)` for each value head of each row.
 template <class Work>
 Error for_each_task(const Call& call, const Problem& p, bool keeps_states, const Work& work) {
-  const Size each = Task(p, nullptr, keeps_states).floats(), group = p.heads / p.key_heads;
+  const Size kept = keeps_states ? ceil_div(p.longest, kChunk) : 0;
+  const Size each = Task::floats(p, kept), group = p.heads / p.key_heads;
   const Scratch<float> memory(call, min(p.key_heads, call.threads()) * each);
   REQUIRE(memory.data, kNoMemory);
   call.parallel(p.key_heads, [&](Size key_head, Size thread) {
-    Task task(p, memory.data + thread * each, keeps_states);
+    Task task(p, memory.data + thread * each, kept);
     for (Size row = 0; row < p.row_count; ++row) {
       for (Size head = key_head * group; head < (key_head + 1) * group; ++head) {
         task.aim(row, head);
