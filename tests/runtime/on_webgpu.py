@@ -42,6 +42,12 @@ def test_an_int4_decoder_has_the_gradients_of_the_cpu(device, built):
     assert worst_error(model.gradients, expected.gradients) < 1e-4
 
 
+def test_experts_and_a_hybrid_have_the_gradients_of_the_cpu(built):
+    model, expected = (adapted(built("qwen3.5-moe"), device) for device in ("webgpu", "cpu"))
+    assert model.accumulate(make_rows()) == pytest.approx(expected.accumulate(make_rows()), 1e-5)
+    assert worst_error(model.gradients, expected.gradients) < 1e-4
+
+
 def test_values_stay_on_the_device_and_weights_go_there_once(built, monkeypatch):
     uploads = []
     monkeypatch.setattr(weights, "upload", lambda *a: uploads.append(a) or devices.upload(*a))
