@@ -311,21 +311,17 @@ class Partials {
     for (Size row = 0; row < p_.row_count; ++row) {
       float* sum = of(row, shared * group, of_keys);
       for (Size head = 1; head < group; ++head)
-        add(of(row, shared * group + head, of_keys), floats(row), sum);
+        add_to(of(row, shared * group + head, of_keys), floats(row), sum);
       float* spare = sum + p_.rows[row].length * p_.padded;
       for (Size i = 0; i < p_.rows[row].length; ++i) {
         const float* own = sum + i * p_.padded;
         if (of_keys) p_.rotate(own, i, -1, spare);
-        add(of_keys ? spare : own, p_.width, to.at(p_.rows[row].token(i), shared));
+        add_to(of_keys ? spare : own, p_.width, to.at(p_.rows[row].token(i), shared));
       }
     }
   }
 
  private:
-  static void add(const float* __restrict from, Size count, float* __restrict to) {
-    for (Size i = 0; i < count; ++i) to[i] += from[i];
-  }
-
   const Problem& p_;
   Scratch<float> memory_;
 };

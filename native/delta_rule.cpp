@@ -334,13 +334,10 @@ class Task {
   }
 
   void hand_over(const Operands<float>& to) const {
-    const auto add = [](const float* __restrict from, Size count, float* __restrict sum) {
-      for (Size c = 0; c < count; ++c) sum[c] += from[c];
-    };
     for (Size i = 0; i < count_; ++i) {
-      add(dq_[i], p_.key_width, key_of(to.q, i));
-      add(dk_[i], p_.key_width, key_of(to.k, i));
-      add(dv_[i], p_.value_width, value_of(to.v, i));
+      add_to(dq_[i], p_.key_width, key_of(to.q, i));
+      add_to(dk_[i], p_.key_width, key_of(to.k, i));
+      add_to(dv_[i], p_.value_width, value_of(to.v, i));
       to.decay[gate_of(i)] += ddecay_[i];
       to.beta[gate_of(i)] += dbeta_[i];
     }

@@ -51,10 +51,6 @@ Error sort_choices(const Tensor& chosen, Size experts, Size* starts, Size* order
   return nullptr;
 }
 
-void add(const float* __restrict from, Size count, float* __restrict to) {
-  for (Size i = 0; i < count; ++i) to[i] += from[i];
-}
-
 }  // namespace
 
 Error expert_linear(const Call& call) {
@@ -101,7 +97,7 @@ Error expert_linear(const Call& call) {
     TRY(run(call, gemm));
     for (Size i = 0; i < rows; ++i) {
       if (sums) {
-        add(product.data + i * width, width, y + own[i] / each * width);
+        add_to(product.data + i * width, width, y + own[i] / each * width);
       } else {
         memcpy(y + own[i] * width, product.data + i * width, sizeof(float) * width);
       }

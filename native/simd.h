@@ -118,6 +118,10 @@ INLINE void scale_by(float* x, Size count, float factor) {
   for (Size i = 0; i < count; ++i) x[i] *= factor;
 }
 
+INLINE void add_to(const float* __restrict from, Size count, float* __restrict to) {
+  for (Size i = 0; i < count; ++i) to[i] += from[i];
+}
+
 namespace shuffles {
 
 using Quad = uint32_t __attribute__((vector_size(16)));

@@ -1,6 +1,5 @@
 """A tuned decoder in the files that its source had, so that it drops into the same app."""
 
-from collections import defaultdict
 from pathlib import Path
 
 import onnx_ir as ir
@@ -34,8 +33,9 @@ def write_source(decoder: Decoder, model: ir.Model, target: Path) -> str | None:
 
 def _save(model: ir.Model, path: Path, source: Path) -> None:
     """A weight goes to the file that it came from, and a new one to the last."""
-    places = storage.weight_places(source)
-    files: dict[str, list[ir.Value]] = defaultdict(list, {file: [] for file in places.values()})
+    pairs = storage.weight_places(source)
+    places = dict(pairs)
+    files: dict[str, list[ir.Value]] = {file: [] for _, file in pairs}
     last, inline = max(files, key=lambda file: (len(file), file), default=None), 0
     for name, value in model.graph.initializers.items():
         size = tensor_of(value).nbytes

@@ -159,16 +159,16 @@ def read_proto(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def weight_places(path: Path) -> dict[str, str]:
-    """The file of each external weight, by the weight's name, from the graph's own folder."""
+def weight_places(path: Path) -> list[tuple[str | None, str]]:
+    """Each external weight's name, and its file from the graph's own folder. Names may repeat."""
     try:
         model = ir.serde.deserialize_model(read_proto(path))
     except ir.serde.SerdeError:
-        return {}  # Loading it will say what is wrong.
+        return []  # Loading it will say what is wrong.
     tensors = [value.const_value for g in model.graphs() for value in g.initializers.values()]
     tensors += [a.value for node in model.graph.all_nodes() for a in node.attributes.values()]
     external = (each for each in tensors if isinstance(each, ir.ExternalTensor))
-    return {each.name or str(each.location): str(each.location) for each in external}
+    return [(each.name, str(each.location)) for each in external]
 
 
 def past_links(

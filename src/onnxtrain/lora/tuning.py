@@ -53,10 +53,9 @@ class Tuning:
         self.adapters = adapting.choose_adapters(graph, lora, layers) if lora else {}
         fused = [w.name for w in weights if w.is_quantized and w.users[0].op_type == "QAttention"]
         self._passed_over = fused if lora else []
-        self._routers = (
-            routers_of(graph, linears_of(graph)) - self.adapters.keys() if lora else set()
-        )
         mixtures = mixtures_of(graph) if lora else []
+        routers = routers_of(graph, linears_of(graph)) if mixtures else set()
+        self._routers = routers - self.adapters.keys()
         self._fixed_mixtures = sum(reads(node)[2].name not in self.weights for node in mixtures)
 
     def notice(self) -> str | None:

@@ -101,7 +101,7 @@ class Repository:
         if graph := self._graph(chosen, folder):
             self._fetch([graph])
             # A location that is no file of the repository is refused when the model is loaded.
-            self._fetch(graph.parent / each for each in weight_places(self._root / graph).values())
+            self._fetch(graph.parent / file for _, file in weight_places(self._root / graph))
         elif refusal := self._obstacle(folder):
             if not any(path.parent == folder / "onnx" for path in self._graphs):
                 raise refusal
