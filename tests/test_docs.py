@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import io
 import re
 import runpy
 import shlex
@@ -90,12 +91,18 @@ def follow(built, encoder, cli, tmp_path, monkeypatch):
 
     def run(page):
         names = {"batches": [X | {"labels": np.zeros(4, int)}]}
-        for language, code in re.findall(r"```(sh|python)\n(.*?)```", PAGES[page], re.DOTALL):
+        for language, code in re.findall(r"```(sh|python|toml)\n(.*?)```", PAGES[page], re.DOTALL):
+            if language == "toml":
+                Path(code.splitlines()[0].strip("# ")).write_text(code)
+                continue
             if language == "python":
                 exec(code, names)
                 continue
             for line in code.replace("\\\n", "").splitlines():
                 program, *words = shlex.split(line, comments=True)
+                if program == "echo":
+                    monkeypatch.setattr(sys, "stdin", io.StringIO(words[0]))
+                    _, _, program, *words = words
                 if program == "onnxtrain":
                     cli(*words)
                     names.setdefault("commands", []).append(words[0])
@@ -121,6 +128,8 @@ def follow(built, encoder, cli, tmp_path, monkeypatch):
         "models",
         "operators",
         "own-models",
+        "runs",
+        "using",
     ],
 )
 def test_a_pages_commands_run(page, follow):
@@ -136,6 +145,12 @@ def test_a_pages_examples_train(page, follow):
         assert names["optimizer"].state
     else:
         assert (graphs.run("tuned.onnx", X)["y"] != graphs.run("model.onnx", X)["y"]).all()
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_an_app(follow, capsys):
+    names = follow(DOCS / "tutorial.md")
+    assert names["answer"] == onnxtrain.Run("guide").generate(names["question"], max_tokens=60)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,6 +7,7 @@ from onnxtrain.errors import OnnxTrainError, listing
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Parallel = Literal["data", "zero3", "pipeline"]
 ScheduleKind = Literal["constant", "linear", "cosine"]
+Kept = Literal["last", "best"]
 ReportTo = Literal["html", "tensorboard", "none"]
 ExportFormat = Literal["adapter", "peft", "merged", "source", "genai"]
 OptimizerKind = Literal["adamw", "sgd"]

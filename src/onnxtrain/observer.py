@@ -1,5 +1,7 @@
 """How a long job tells the user what is happening."""
 
+import contextlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 
@@ -9,6 +11,8 @@ class Observer:
     def __init__(self) -> None:
         self.aliases: dict[str, str] = {}
         """What to call temporary files in messages."""
+        self.remark = ""
+        """What stands beside each update's loss."""
 
     def aliased(self, message: str) -> str:
         for text, alias in self.aliases.items():
@@ -20,6 +24,10 @@ class Observer:
 
     def begin(self, activity: str, total: int, done: int = 0) -> None:
         """A new stretch of work."""
+
+    def aside(self) -> AbstractContextManager[None]:
+        """For other work in the middle of a stretch."""
+        return contextlib.nullcontext()
 
     def advance(self, count: int, record: dict[str, Any] | None = None) -> None:
         """`record` is an update's line of the log."""

@@ -12,7 +12,7 @@ import jinja2
 import pytest
 from tiny_models import make_tokenizer
 
-from onnxtrain.data.examples import draft_of
+from onnxtrain.data.examples import Mapped, draft_of
 from onnxtrain.data.records import BadRowError
 from onnxtrain.data.tokenizer import Tokenizer
 
@@ -69,7 +69,7 @@ def test_a_chat_gives_transformers_text_with_only_the_assistant_supervised(name,
         except (jinja2.TemplateError, TypeError):
             expected = None
         try:
-            rendered = draft_of(copy.deepcopy(row), ours, None).rendered
+            rendered = draft_of(copy.deepcopy(row), ours, Mapped()).rendered
         except BadRowError as error:
             is_lossy = expected is not None and words - set(WORD.findall(expected))
             assert expected is None or (is_lossy and "leaves out" in str(error)), row

@@ -106,6 +106,15 @@ def test_a_checkpoint_resumes_on_any_ranks(jobs, cli, tmp_path):
     assert_like_one_process(tmp_path / "run", tmp_path / "alone")
 
 
+def test_sharded_ranks_stop_early_and_ship_the_best_step(jobs, chat_file, cli, tmp_path):
+    job = [*jobs["int4 LoRA"], "--valid", chat_file, "--lr", 0.01, "--steps", 40, "--eval-every", 1]
+    job += ["--keep", "best", "--patience", 2, "--output"]
+    alone = json.loads(cli(*job, tmp_path / "alone", "--json").out)
+    result = ranks.run(2, *job, tmp_path / "run", "--parallel", "zero3")
+    assert 0 < result["shipped_step"] == alone["shipped_step"] == result["steps"] - 2
+    assert_like_one_process(tmp_path / "run", tmp_path / "alone")
+
+
 def test_torchrun_starts_the_command(jobs, cli, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     launcher += [

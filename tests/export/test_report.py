@@ -21,9 +21,9 @@ HOSTILE = '<script src="x">red</script><img src=x> \x1b[2J [bold]'
 
 
 class Page(HTMLParser):
-    def __init__(self, run):
+    def __init__(self, run, name="report.html"):
         super().__init__()
-        self.tags, self.source = [], (run / "report.html").read_text("utf-8")
+        self.tags, self.source = [], (run / name).read_text("utf-8")
         self.feed(self.source)
         self.text = html.unescape(re.sub(r"<[^>]*>", " ", self.source))
 
@@ -47,7 +47,7 @@ def test_a_language_model_shows_its_curves_settings_and_answers(finetune, cli, t
     page, log = Page(run := tmp_path / "run"), read_log(run)
     page.assert_inert()
     lines = [given["points"].split()[1:] for tag, given in page.tags if tag == "polyline"]
-    assert list(map(len, lines)) == [7] * 4
+    assert list(map(len, lines)) == [7, 8, 7, 7, 7]
     heights = [-float(point.split(",")[1]) for point in lines[0]]
     losses = [record["loss"] for record in log if "loss" in record]
     assert heights.index(max(heights)) == losses.index(max(losses))
@@ -57,6 +57,25 @@ def test_a_language_model_shows_its_curves_settings_and_answers(finetune, cli, t
     for text in (answer["base"], answer["tuned"], "red green<|im_end|>"):
         assert plain(text) in page.text
     assert re.search(r"lr\s+0.003", page.text)
+
+
+def test_several_runs_share_a_page(finetune, cli, tmp_path):
+    options = "--steps", 4, "--eval-every", 1, "--keep", "best", "--report-to", "none"
+    finetune(*options, output="a/run")
+    finetune(*options, "--lr", 0, output=f"b/{(name := '<img src=x>')}")
+    runs = tmp_path / "a/run", tmp_path / "b" / name
+    assert json.loads(cli("report", *runs, "--json").out)["report"].endswith("comparison.html")
+    page = Page(runs[0], "comparison.html")
+    assert "img" not in dict(page.tags) and f"b/{name}" in page.text
+    differing = page.text.partition("Settings that differ")[2].partition("By update")[0]
+    assert differing.split()[3:] == ["lr", "0.003", "0.0"]
+    assert re.search(r"step that shipped\s+4\s+0", page.text) and "not compare" not in page.text
+    curve = next(given["points"].split() for tag, given in page.tags if tag == "polyline")
+    rings = [f"{g['cx']},{g['cy']}" for _, g in page.tags if g.get("r") == "10"]
+    assert rings == [curve[-1], curve[0]]
+    finetune("--steps", 1, "--seed", 1, "--report-to", "none")
+    cli("report", runs[0], tmp_path / "run", "--output", tmp_path / "other.html")
+    assert "scores do not compare" in Page(tmp_path, "other.html").text
 
 
 def test_a_slow_file_shows_how_far_it_has_been_read(finetune, tmp_path, monkeypatch):
@@ -117,8 +136,10 @@ def test_tensorboard_has_each_step_once_after_a_resume(finetune, tmp_path):
 @pytest.mark.parametrize(
     "points", [[], [(1, 0)], [(1, 2e-4), (2, 2e-4)], [(n, 1e6 / n) for n in range(1, 5000)]]
 )
-def test_a_chart_stays_in_its_frame(points):
-    drawn = charts.chart("", points)
-    assert len(drawn.line) <= 400 and len(drawn.y_ticks) >= 2
-    for x, y in drawn.line:
+@pytest.mark.parametrize("from_zero", [True, False])
+def test_a_chart_stays_in_its_frame(points, from_zero):
+    drawn = charts.chart("", [charts.Curve("", points, marked=1)], from_zero=from_zero)
+    placed = [point for each in drawn.curves for point in [*each.line, each.mark]]
+    assert bool(points) <= len(placed) <= 401 and len(drawn.y_ticks) >= 2
+    for x, y in placed:
         assert charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM

@@ -10,7 +10,10 @@ NAME = "acme/tiny"
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """Serves one repository. Files in `broken` fail, and with `stalls` nothing is listed."""
+    """Serves one repository, as a model and as a dataset.
+
+    Files in `broken` fail, and with `stalls` nothing is listed.
+    """
 
     daemon_threads = True
 

@@ -171,6 +171,11 @@ def genai_logits(folder, ids, adapter=None):
     return np.array(genai_generator(folder, ids, adapter).get_logits()).ravel()
 
 
+def genai_prompt(folder, turns):
+    tokenizer = onnxruntime_genai.Tokenizer(onnxruntime_genai.Model(str(folder)))
+    return tokenizer.apply_chat_template(json.dumps(turns), add_generation_prompt=True)
+
+
 def read_log(run):
     """The run's metrics, without the timings."""
     records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())

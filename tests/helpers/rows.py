@@ -1,24 +1,25 @@
 """Reading rows as a run would."""
 
+import dataclasses
 import datetime
 
 import numpy as np
 
 from onnxtrain.data.corpus import Reading
-from onnxtrain.data.examples import draft_of
+from onnxtrain.data.examples import Mapped, draft_of
 from onnxtrain.data.tokenizer import encode
 
 TODAY = datetime.date(2026, 1, 1)
 
 
 def reading(**options):
-    unset = dict.fromkeys(["valid", "text_column", "label_column", "encoding"])
+    unset = dict.fromkeys(each.name for each in dataclasses.fields(Reading))
     usual = {"data": "", "seed": 0, "skip_bad_rows": False, "max_length": 999, "today": TODAY}
     return Reading(**unset | usual | options)
 
 
 def row_of(tokenizer, **fields):
-    draft = draft_of(fields, tokenizer, None)
+    draft = draft_of(fields, tokenizer, Mapped())
     return tokenizer.row(draft, encode(tokenizer.backend, [draft.text], special=False)[0])[0]
 
 

@@ -38,7 +38,7 @@ OPTIONS = (
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(findings, "ANSWER_TOKENS", 1)
-    monkeypatch.setattr(checkpoints, "_KEPT", 2)
+    monkeypatch.setattr(checkpoints, "KEPT", 2)
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ def test_damaged_checkpoints_are_passed_over_and_kept(finetune, tmp_path):
 
 
 def test_the_clock_takes_checkpoints_and_old_ones_go(finetune, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
     finetune("--steps", 4)
     assert sorted(path.name[-1] for path in (tmp_path / "run/checkpoints").iterdir()) == ["3", "4"]
 

@@ -17,20 +17,20 @@ from language import genai_generator, open_model, read_log, stored_bytes
 from rows import row_of
 
 from onnxtrain import LoRA
-from onnxtrain.data.examples import question_of
+from onnxtrain.data.examples import Mapped, question_of
 from onnxtrain.data.tokenizer import Tokenizer
 from onnxtrain.training.run_folder import RunFolder
 
 
 def test_a_run_follows_pytorch_step_by_step(finetune, original, built, chat_file, tmp_path):
     options = "--no-shuffle", "--schedule", "constant", "--valid", chat_file
-    finetune("--steps", 5, "--precision", "fp32", *options)
+    finetune("--steps", 5, "--precision", "fp32", "--weight-decay", 5, *options)
     tokenizer = Tokenizer(built(), datetime.date.today())
     lines = chat_file.read_text().splitlines()
     rows = [row_of(tokenizer, **json.loads(line)) for line in lines]
     oracle = reference.transformers_model(original("llama"), built())
     tensors = reference.add_lora(oracle, open_model(built(), (), LoRA(rank=4)).parameters, 32 / 4)
-    optimizer = torch.optim.AdamW(tensors.values(), lr=3e-3, weight_decay=0)
+    optimizer = torch.optim.AdamW(tensors.values(), lr=3e-3, weight_decay=5)
     expected = [{"step": 0, "valid_loss": reference.mean_loss(oracle, rows).item()}]
     for step, start in enumerate([0, 8, 16, 0, 8], 1):
         batch = rows[start : start + 8]
@@ -43,7 +43,8 @@ def test_a_run_follows_pytorch_step_by_step(finetune, original, built, chat_file
         expected.append(
             {"step": step, "loss": loss.item(), "grad_norm": norm, "lr": 3e-3, "tokens": tokens}
         )
-    expected.append({"step": 5, "valid_loss": reference.mean_loss(oracle, rows).item()})
+        if step in (3, 5):  # The end of an epoch, and of the run.
+            expected.append({"step": step, "valid_loss": reference.mean_loss(oracle, rows).item()})
     assert read_log(tmp_path / "run") == [pytest.approx(record, rel=1e-4) for record in expected]
 
 
@@ -57,7 +58,7 @@ def test_untrained_weights_keep_their_bytes(train, finetune, built, tmp_path):
     trained = {name for name in before if "layers.1." in name or "final_norm" in name}
     assert changed == (set() if train == "lora" else trained)
     for file in (tmp_path / "run/model").iterdir():
-        assert b"onnxtrain" not in file.read_bytes()
+        assert file.name == "README.md" or b"onnxtrain" not in file.read_bytes()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
@@ -66,7 +67,7 @@ def test_generate_answers_as_genai_does(family, finetune, cli, built, tmp_path):
     result = cli("generate", tmp_path / "run", "--prompt", "red", "--max-tokens", 12, "--json")
     (answer,) = json.loads(result.out)["answers"]
     tokenizer = Tokenizer(built(family), datetime.date.today())
-    prompt = tokenizer.prompt(question_of({"prompt": "red"}))
+    prompt = tokenizer.prompt(question_of({"prompt": "red"}, tokenizer, Mapped()))
     for name, folder in (("base", built(family)), ("tuned", tmp_path / "run/model")):
         generator = genai_generator(folder, prompt)
         for _ in range(12):

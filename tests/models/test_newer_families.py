@@ -140,9 +140,7 @@ def test_generation_carries_the_states(family, built):
     for _ in range(8):
         generator.generate_next_token()
     ours = Generator(Decoder(ModelFolder.at(folder)))
-    assert ours.continuations([prompt], 8) == [
-        ours.tokenizer.decode(generator.get_sequence(0)[5:].tolist())
-    ]
+    assert list(ours.tokens(prompt, 8)) == generator.get_sequence(0)[5:].tolist()
 
 
 @pytest.mark.parametrize("family", slow_but([], WITH_EXPERTS))

@@ -17,7 +17,8 @@ from hub_server import NAME, Hub
 from language import genai_logits, read_log
 
 import onnxtrain
-from onnxtrain.models import repository
+from onnxtrain.data import repository
+from onnxtrain.models.repository import ModelFiles
 
 
 @pytest.fixture
@@ -58,6 +59,36 @@ def test_the_cache_serves_when_the_hub_stalls_and_only_if_whole(hub, finetune, b
     assert "cached" not in finetune("--dry-run", model=NAME).err
     hub.stalls = True
     assert f"the cached copy of {NAME} is used" in finetune("--dry-run", model=NAME).err
+
+
+def test_a_revision_is_used_and_the_card_names_it(hub, finetune, cli, built, tmp_path):
+    hub.commit({"": built()}, **{"README.md": "---\nlicense: apache-2.0\n---\n# Tiny"})
+    first = hub.head
+    hub.commit({"": built()}, **{"chat_template.jinja": "Hello" + tiny_models.CHATML})
+    finetune("--steps", 1, "--revision", first, model=NAME)
+    assert "Hello" not in (tmp_path / "run/model/chat_template.jinja").read_text()
+    card = huggingface_hub.ModelCard.load(tmp_path / "run/model/README.md")
+    assert (card.data.base_model, card.data.license) == (NAME, "apache-2.0") and first in card.text
+    said = finetune("--revision", "v1", output="local", fails=True).err
+    assert "only a Hub model has a --revision" in said
+
+
+def test_rows_come_from_a_hub_dataset(hub, finetune, cli, chat_file, tmp_path):
+    def counts(data):
+        plan = json.loads(finetune("--data", data, "--dry-run", "--steps", 1, "--json").out)
+        return plan["train_rows"], plan["valid_rows"]
+
+    lines = chat_file.read_text().splitlines(keepends=True)
+    sizes = {"en/train-0.jsonl": 3, "en/train-1.jsonl": 4, "en/validation.jsonl": 2}
+    sizes |= {"en/test.jsonl": 5, "fr/data/all.jsonl": 6, "README.md": 1}
+    hub.commit({}, **{name: "".join(lines[:size]) for name, size in sizes.items()})
+    assert "after a slash: en, fr" in finetune("--data", NAME, fails=True).err
+    assert counts(f"{NAME}/en") == (7, 2) and "en/test.jsonl" not in hub.fetched
+    assert counts(f"hf://datasets/{NAME}@{hub.head}/fr") == (6, 0)
+    assert counts(f"{NAME}/en/train-*") == (7, 0)
+    finetune("--data", f"{NAME}/en", "--steps", 1)
+    for data, rows in [((), 2), (("--data", f"{NAME}/en"), 5)]:
+        assert json.loads(cli("evaluate", tmp_path / "run", *data, "--json").out)["rows"] == rows
 
 
 @pytest.mark.parametrize("cache", ["kept", "emptied"])
@@ -108,7 +139,7 @@ def test_only_the_shards_in_the_index_are_fetched(hub):
     wanted = {"model.safetensors.index.json": json.dumps(index)}
     wanted |= dict.fromkeys(index["weight_map"].values(), "?")
     hub.commit({}, **wanted, **{"consolidated.safetensors": "!"})
-    repository.download(NAME, None, None, print)
+    repository.download(NAME, "model", None, lambda found: ModelFiles(found).fetch(None), print)
     assert hub.fetched == wanted.keys()
 
 

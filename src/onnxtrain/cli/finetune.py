@@ -3,18 +3,20 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from onnxtrain import jobs
-from onnxtrain.choices import Parallel, Precision, ReportTo, ScheduleKind
+from onnxtrain.choices import Kept, Parallel, Precision, ReportTo, ScheduleKind
 from onnxtrain.cli import reports
 from onnxtrain.cli.options import (
+    MODEL,
     Alpha,
     AsJson,
+    CompletionColumn,
     Encoding,
     LabelColumn,
     LoraTargets,
-    Model,
+    PromptColumn,
     Rank,
     SkipBadRows,
     Subfolder,
@@ -27,16 +29,29 @@ from onnxtrain.tasks import TASKS
 
 
 def finetune(
-    model: Model,
+    context: Context,
+    model: Annotated[str | None, MODEL] = None,
     data: Annotated[
-        str,
+        str | None,
         Option(
-            metavar="FILE|FOLDER",
-            help="JSON, JSONL, CSV, TSV, text or Parquet: chats, prompts, texts or labelled texts.",
+            metavar="ROWS",
+            help="A file of JSON, JSONL, CSV, TSV, text or Parquet; a folder; a 'pattern*'; "
+            "or a Hub dataset.",
         ),
-    ],
-    output: Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")],
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="RUN", help="A new or empty folder for the run.")
+    ] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE.toml", help="Options by name. Flags win over it.")
+    ] = None,
     subfolder: Subfolder = None,
+    revision: Annotated[
+        str | None, Option(metavar="NAME", help="A Hub model's branch, tag or commit.")
+    ] = None,
+    adapter: Annotated[
+        Path | None, Option(metavar="PEFT_FOLDER", help="A LoRA adapter to go on from.")
+    ] = None,
     valid: Annotated[
         str | None,
         Option(metavar="FILE|none", help="Rows to validate on. Default: a small part of the data."),
@@ -46,6 +61,11 @@ def finetune(
     ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    prompt_column: PromptColumn = None,
+    completion_column: CompletionColumn = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja template in place of the model's own.")
+    ] = None,
     encoding: Encoding = None,
     skip_bad_rows: SkipBadRows = False,
     max_length: Annotated[
@@ -55,6 +75,9 @@ def finetune(
     lora_targets: LoraTargets = None,
     rank: Rank = Settings.rank,
     alpha: Alpha = Settings.alpha,
+    lora_dropout: Annotated[
+        float, Option(help="The fraction of an adapter's input that is dropped.")
+    ] = Settings.lora_dropout,
     steps: Annotated[int | None, Option(min=1, help="The number of updates.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data. Default: 3.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate. Default: by task.")] = None,
@@ -64,6 +87,9 @@ def finetune(
     warmup: Annotated[
         int | None, Option(min=0, help="Updates of warm-up. Default: 5%, or none if constant.")
     ] = None,
+    weight_decay: Annotated[
+        float, Option(help="AdamW's, for all but biases and norms.")
+    ] = Settings.weight_decay,
     label_smoothing: Annotated[
         float, Option(help="The fraction of each target spread over all tokens.")
     ] = Settings.label_smoothing,
@@ -72,6 +98,15 @@ def finetune(
     ] = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
     seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,
+    eval_every: Annotated[
+        int | None, Option(min=1, help="Updates between validations. Default: an epoch.")
+    ] = None,
+    keep: Annotated[
+        Kept, Option(help="The step that RUN/model holds. The best has the lowest validation loss.")
+    ] = Settings.keep,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after this many validations with no improvement.")
+    ] = None,
     save_every: Annotated[
         int, Option(min=1, help="Updates between checkpoints.")
     ] = Settings.save_every,
@@ -104,18 +139,22 @@ def finetune(
     ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Show what would be trained, and write nothing.")
+        bool, Option("--dry-run", help="Show the plan, its time and its disk, and write nothing.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a folder that deploys to RUN/model."""
-    options = dict(locals())
-    options["shuffle"] = not options.pop("no_shuffle")
-    del options["as_json"]
+    values = dict(locals())
+    # Only what was typed, since a default must not win over the file.
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    options = {name: values[name] for name, at in sources.items() if at and at.name != "DEFAULT"}
+    options.pop("as_json", None)
+    if options.pop("no_shuffle", False):
+        options["shuffle"] = False
     result = jobs.finetune(**options)
     if result is None:  # This is not the leading rank.
         return
-    if dry_run:
+    if isinstance(result, dict):
         show(result, as_json, reports.show_plan)
     elif result.summary is None:  # Ctrl-C has stopped it, and it has said so.
         raise Exit(1)

@@ -8,26 +8,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import onnxtrain
 from onnxtrain import jobs
 from onnxtrain.choices import ExportFormat
-from onnxtrain.cli import reports, stages
+from onnxtrain.cli import reports, stages, using
 from onnxtrain.cli.finetune import finetune
-from onnxtrain.cli.options import (
-    AsJson,
-    Base,
-    Encoding,
-    LabelColumn,
-    Model,
-    Run,
-    Scored,
-    SkipBadRows,
-    Subfolder,
-    Target,
-    TextColumn,
-)
+from onnxtrain.cli.options import AsJson, Base, Model, Run, Scored, Subfolder
 from onnxtrain.cli.reports import show
 from onnxtrain.errors import OnnxTrainError, plain
 
@@ -66,58 +54,30 @@ app.command(epilog="Example: onnxtrain finetune ./phi3-int4 --data train.jsonl -
 )
 
 
-@app.command(epilog="Example: onnxtrain evaluate run --data test.jsonl")
-def evaluate(
-    target: Target,
-    data: Scored = None,
-    base: Base = None,
-    subfolder: Subfolder = None,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    encoding: Encoding = None,
-    skip_bad_rows: SkipBadRows = False,
-    as_json: AsJson = False,
-) -> None:
-    """Report the loss for each supervised token, or a classifier's accuracy."""
-    columns = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
-    show(
-        jobs.evaluate(
-            target, data, base=base, subfolder=subfolder, skip_bad_rows=skip_bad_rows, **columns
-        ),
-        as_json,
-    )
-
-
-@app.command(epilog='Example: onnxtrain generate run --prompt "Who are you?"')
-def generate(
-    target: Target,
-    prompt: Annotated[list[str], Option(help="A user's turn. Repeat it for several answers.")],
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
-    base: Base = None,
-    subfolder: Subfolder = None,
-    as_json: AsJson = False,
-) -> None:
-    """Answer prompts, taking the likeliest token each time."""
-    result = jobs.generate(
-        target, prompt, system=system, max_tokens=max_tokens, base=base, subfolder=subfolder
-    )
-    show(result, as_json, reports.show_answers)
+app.command(epilog="Example: onnxtrain evaluate run --data test.jsonl")(using.evaluate)
+app.command(epilog="Example: onnxtrain predict run --data new.csv --output answers.csv")(
+    using.predict
+)
+app.command(epilog='Example: onnxtrain generate run --prompt "Who are you?"')(using.generate)
+app.command(epilog="Example: onnxtrain chat run --temperature 0.7")(using.chat)
 
 
 @app.command(epilog="Example: onnxtrain export run --format peft")
 def export(
     run: Run,
     form: Annotated[
-        ExportFormat,
+        ExportFormat | None,
         Option(
             "--format",
             help="A switchable .onnx_adapter, a PEFT adapter, merged weights, the files that the "
             "source had, or a genai folder like RUN/model.",
         ),
-    ],
+    ] = None,
+    step: Annotated[
+        int | None, Option(min=0, help="A step in RUN/checkpoints. Default: the one that shipped.")
+    ] = None,
     output: Annotated[
-        Path | None, Option(metavar="FOLDER", help="A new or empty folder. Default: RUN/FORMAT.")
+        Path | None, Option(metavar="FOLDER", help="A new or empty folder. Default: one in RUN.")
     ] = None,
     adapter_bits: Annotated[
         int | None, Option(metavar="8", help="Smaller adapters, which decode faster.")
@@ -126,14 +86,24 @@ def export(
     base: Base = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run's result in another form."""
-    show(jobs.export(run, form, output, data=data, base=base, adapter_bits=adapter_bits), as_json)
+    """Write a run's result in another form, or from another step."""
+    written = jobs.export(
+        run, form, output, data=data, base=base, adapter_bits=adapter_bits, step=step
+    )
+    show(written, as_json)
 
 
-@app.command(epilog="Example: onnxtrain report run")
-def report(run: Run, base: Base = None, as_json: AsJson = False) -> None:
-    """Write RUN/report.html again, as the run stands."""
-    show(jobs.report(run, base=base), as_json)
+@app.command(epilog="Example: onnxtrain report run other-run")
+def report(
+    run: Annotated[list[Path], Argument(metavar="RUN...", help="The --output of a finetune.")],
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="The page. Default: one in the first RUN.")
+    ] = None,
+    base: Base = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write RUN/report.html again, as the run stands, or compare several runs on one page."""
+    show(jobs.report(run, base=base, output=output), as_json)
 
 
 @app.command(epilog="Example: onnxtrain inspect model.onnx")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder, an .onnx file or a Hub name.")]
+MODEL = Argument(metavar="MODEL", help="A folder, an .onnx file or a Hub name.")
+Model = Annotated[str, MODEL]
 Target = Annotated[
     str,
     Argument(metavar="RUN|MODEL", help="A run, to compare its base and tuned models; or a model."),
@@ -17,10 +18,21 @@ Base = Annotated[
     Option(metavar="MODEL", help="The model that the run started from, if it has moved."),
 ]
 Scored = Annotated[
-    Path | None, Option(metavar="FILE", help="Rows to score. Default: the run's validation rows.")
+    str | None, Option(metavar="FILE", help="Rows to score. Default: the run's validation rows.")
 ]
 TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+PromptColumn = Annotated[str | None, Option(metavar="NAME", help="That of the question.")]
+CompletionColumn = Annotated[str | None, Option(metavar="NAME", help="That of the answer.")]
+System = Annotated[str | None, Option(help="A system prompt.")]
+MaxTokens = Annotated[int, Option(min=1, help="The longest answer.")]
+Temperature = Annotated[
+    float | None, Option(help="Sample, more freely the higher it is. Default: the likeliest token.")
+]
+TopP = Annotated[
+    float | None, Option(help="Sample among the likeliest tokens that have this much probability.")
+]
+SamplingSeed = Annotated[int | None, Option(min=0, help="The same seed gives the same sample.")]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="Of text files, such as cp1250. Default: detected.")
 ]

@@ -10,13 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from onnxtrain.errors import listing, plain
-from onnxtrain.units import show_bytes
+from onnxtrain.units import show_bytes, show_seconds
 
 _LABELS = {
-    "valid_loss_before": "validation loss before",
-    "valid_loss": "validation loss after",
-    "valid_accuracy_before": "validation accuracy before",
-    "valid_accuracy": "validation accuracy after",
     "update_kept": "fraction of the update kept by requantizing",
     "rounding_error": "rounding error, in sizes of the update",
 }
@@ -40,7 +36,25 @@ def _show_figures(result: Mapping[str, Any]) -> None:
     for key in ("peak_memory_by_rank", "state_by_rank"):
         sizes = result.get(key, ())
         shown[key] = ", ".join(map(show_bytes, sizes)) if len(sizes) > 1 else None
-    _table({_LABELS.get(key, key.replace("_", " ")): value for key, value in shown.items()})
+    shown["stopped_early"] = "yes" if shown.get("stopped_early") else None
+    _table({_label(key): value for key, value in shown.items()})
+
+
+def _label(key: str) -> str:
+    if key.startswith("valid_"):
+        key = key.replace("valid", "validation") + "_after" * (not key.endswith("_before"))
+    return _LABELS.get(key, key.replace("_", " "))
+
+
+def show_scores(result: Mapping[str, Any]) -> None:
+    _show_figures({**result, "classes": None})
+    if classes := result.get("classes"):
+        console().print(
+            f"\n{'precision':>9}  {'recall':>6}  {'F1':>6}  {'count':>6}  class", style="bold"
+        )
+        for name, scores in classes.items():
+            line = "{precision:9.3f}  {recall:6.3f}  {f1:6.3f}  {support:6}  ".format_map(scores)
+            console().print(line + plain(name))
 
 
 def show_doctor(result: Mapping[str, Any]) -> None:
@@ -84,6 +98,13 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         "weights": "streamed, a stage at a time" if memory["streams"] else "held",
     }
     _table(choices, "  ")
+    out.print("\nTime and disk", style="bold")
+    needs = {
+        "time, from a short trial": f"about {show_seconds(plan['estimated_seconds'])}"
+        + ", unless it stops early" * bool(settings["patience"]),
+        "disk": f"up to {show_bytes(plan['disk_bytes'])}",
+    }
+    _table(needs, "  ")
     weights = plan["trainable"]
     total = sum(map(math.prod, weights.values()))
     out.print(f"\nTrainable: {total:,} parameters in {len(weights)} tensors", style="bold")

@@ -13,7 +13,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from onnxtrain.data.batches import hold_out
-from onnxtrain.data.formats import Split, files_of
+from onnxtrain.data.sources import Split, files_of, is_pattern
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
 from onnxtrain.observer import Observer
@@ -34,6 +34,8 @@ class Reading:
     seed: int
     text_column: str | None
     label_column: str | None
+    prompt_column: str | None
+    completion_column: str | None
     encoding: str | None
     skip_bad_rows: bool
     max_length: int
@@ -125,7 +127,7 @@ class Corpus(Generic[Item]):
                 f"{path} has no file named like {splits[0]}.jsonl or {splits[0]}.csv. "
                 "Rename one, or give its path."
             )
-        if path.is_dir():
+        if path.is_dir() or is_pattern(path):
             self._observer.notify(f"Reading {listing(map(str, files), 3)}.")
         dataset = self._read(files, self._progress())
         for notice in dataset.notices:

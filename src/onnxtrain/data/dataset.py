@@ -8,8 +8,8 @@ import numpy as np
 import tokenizers
 
 from onnxtrain.data.corpus import Progress, Reading
-from onnxtrain.data.examples import COLUMNS, draft_of
-from onnxtrain.data.records import BadRowError, SkippedRowError, is_filled, tidy
+from onnxtrain.data.examples import Mapped, draft_of
+from onnxtrain.data.records import BadRowError, SkippedRowError, is_filled
 from onnxtrain.data.store import Store
 from onnxtrain.data.tokenizer import Draft, Row, Tokenizer
 from onnxtrain.graph.storage import Array
@@ -36,8 +36,8 @@ class Dataset(Store[Draft]):
         """With those that the rows teach to end an answer."""
         self.samples: list[str] = []
         """The first rows' texts."""
-        columns = [tidy(reading.text_column)] if reading.text_column else COLUMNS
-        self._fill(tokenizer.backend, columns, is_language=True)
+        self._mapped = Mapped.of(reading)
+        self._fill(tokenizer.backend, self._mapped.columns, is_language=True)
 
     def __getitem__(self, index: int) -> Row:
         ids, supervised = np.divmod(self._read(index), 2)
@@ -46,7 +46,7 @@ class Dataset(Store[Draft]):
     def _parse(self, fields: dict[str, Any], line: int) -> tuple[str, Draft]:
         if media := [key for key in self._refused if is_filled(fields.get(key))]:
             raise BadRowError(f'it has "{media[0]}", and only text trains. Remove it')
-        draft = draft_of(fields, self._tokenizer, self._reading.text_column)
+        draft = draft_of(fields, self._tokenizer, self._mapped)
         return draft.text, draft
 
     def _numbers(self, parsed: Draft, encoding: tokenizers.Encoding, line: int) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -26,6 +27,17 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         raise OnnxTrainError(
             f"{path} is not text in {encoding} ({error}). Save it as UTF-8, or pass --encoding."
         ) from error
+
+
+def text_in_file(path: Path) -> str:
+    """A small file that a person has written, in any form of Unicode."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except OSError as error:
+        raise OnnxTrainError(f"{path}: {error.strerror}. Check the path.") from error
+    except UnicodeError:
+        raise OnnxTrainError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def encoding_of(path: Path, notify: Callable[[str], None]) -> str:

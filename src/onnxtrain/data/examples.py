@@ -1,13 +1,16 @@
 """The kinds of row that a language model learns from. Each takes the fields that it reads."""
 
 import re
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
 
 from onnxtrain.data import conversations
 from onnxtrain.data.chat import Conversation
 from onnxtrain.data.conversations import unpacked
+from onnxtrain.data.corpus import Reading
 from onnxtrain.data.marks import REASONING_KEYS
-from onnxtrain.data.records import BadRowError, SkippedRowError, is_filled, take_text, tidy
+from onnxtrain.data.records import BadRowError, Columns, SkippedRowError, is_filled, take_text, tidy
 from onnxtrain.data.tokenizer import Draft, Tokenizer
 from onnxtrain.errors import listing
 
@@ -22,39 +25,70 @@ _PAIRS_WITHOUT_TEXT = {
 _ALL_PAIRS = _PAIRS | _PAIRS_WITHOUT_TEXT
 _VERDICTS = ("label", "kto_tag")
 _PACKED_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
-COLUMNS = {*_TURNS, *_ALL_PAIRS, *(name for names in _ALL_PAIRS.values() for name in names), "text"}
+_ANSWERS = list(dict.fromkeys(name for names in _ALL_PAIRS.values() for name in names))
+_FLAGS = "--prompt-column and --completion-column, or --text-column"
 
 
-def draft_of(fields: dict[str, Any], tokenizer: Tokenizer, text_column: str | None) -> Draft:
-    if text_column is not None:
-        return tokenizer.text(take_text(fields, tidy(text_column)))
+@dataclass(frozen=True)
+class Mapped:
+    """The columns that the user has named."""
+
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+
+    @classmethod
+    def of(cls, reading: Reading) -> Self:
+        names = reading.text_column, reading.prompt_column, reading.completion_column
+        return cls(*(name and tidy(name) for name in names))
+
+    @property
+    def columns(self) -> Columns:
+        usual = [self.prompt, self.completion, *_TURNS, *_ALL_PAIRS, *_ANSWERS, "text"]
+        return Columns([self.text] if self.text else usual, _FLAGS)
+
+
+def draft_of(fields: dict[str, Any], tokenizer: Tokenizer, mapped: Mapped) -> Draft:
+    if mapped.text is not None:
+        return tokenizer.text(take_text(fields, mapped.text))
     # A table gives every row every column, with nothing where it does not apply.
     present = {key for key, value in fields.items() if is_filled(value)}
-    if key := next(filter(present.__contains__, _TURNS), None):
+    turns = next(filter(present.__contains__, _TURNS), None)
+    named = {*filter(None, (mapped.prompt, mapped.completion))}
+    if named and (not turns or not named.isdisjoint(fields)):
+        asked = mapped.prompt or _first_of([*_ALL_PAIRS, "text"], fields, named)
+        answered = mapped.completion or _first_of([*_ANSWERS, "text"], fields, named)
+        return _exchange(fields, asked, answered, tokenizer, gap="")
+    if turns:
         _take_verdict(fields)
-        return _conversation(conversations.turns_of(fields.pop(key), key), fields, tokenizer)
+        return _conversation(conversations.turns_of(fields.pop(turns), turns), fields, tokenizer)
     known = _PAIRS if "text" in present else _ALL_PAIRS
     pairs = [(asked, answer) for asked, answers in known.items() for answer in answers]
     whole = [pair for pair in pairs if present.issuperset(pair)]
     halves = [] if "text" in present else [p for p in pairs if present.intersection(p)]
     if chosen := whole or [pair for pair in halves if pair[0] in fields] or halves:
-        _take_verdict(fields)
-        return _exchange(fields, *chosen[0], tokenizer)
+        return _exchange(fields, *chosen[0], tokenizer, gap=_gap_after(chosen[0][0]))
     if "text" in fields:
         return tokenizer.text(take_text(fields, "text"))
     raise BadRowError(
-        f"the row has {listing(sorted(present)) or 'nothing'}, but it needs "
+        f"the row has {listing(sorted(present), 12) or 'nothing'}, but it needs "
         '"messages", "conversations", "prompt" with "completion", "question" with "answer", '
-        '"instruction" with "output", or "text". Rename its keys'
+        f'"instruction" with "output", or "text". Name yours with {_FLAGS}'
     )
 
 
-def question_of(fields: dict[str, Any]) -> Conversation:
+def question_of(fields: dict[str, Any], tokenizer: Tokenizer, mapped: Mapped) -> Conversation:
     """The turns that a row wants answered: all but a last answer."""
-    if key := next(filter(fields.get, _TURNS), None):
+    usual = next(filter(fields.get, [*_TURNS, *_ALL_PAIRS, "text"]), "prompt")
+    own = mapped.prompt or mapped.text
+    key = own if own and (own in fields or usual not in _TURNS) else usual
+    _require_column(fields, key, "--prompt-column")
+    if key in _TURNS or _holds_turns(fields[key]):
         turns = conversations.turns_of(fields[key], key)
     else:
-        question = _question(fields, next(filter(fields.get, [*_ALL_PAIRS, "text"]), "prompt"))
+        fields.pop(mapped.completion or "", None)
+        gap = "" if own or mapped.completion or tokenizer.has_template else _gap_after(key)
+        question = _question(fields, key) + gap
         turns = conversations.from_pairs(fields.get("history") or [], question, "")
     if turns.messages and turns.messages[-1]["role"] == "assistant":
         del turns.messages[-1], turns.learns[-1]
@@ -63,9 +97,26 @@ def question_of(fields: dict[str, Any]) -> Conversation:
     return _with_context(turns, fields)
 
 
-def _take_verdict(fields: dict[str, Any]) -> None:
+def _first_of(usual: list[str], fields: Collection[str], taken: Collection[str]) -> str:
+    return next((name for name in usual if name in fields and name not in taken), usual[0])
+
+
+def _gap_after(asked: str) -> str:
+    """What stands before the answer, for a model with no template. A prompt brings its own."""
+    return "" if asked in ("prompt", "text") else "\n\n"
+
+
+def _require_column(fields: Collection[str], key: str, flag: str) -> None:
+    if key not in fields:
+        raise BadRowError(
+            f'"{key}" is missing, and the row has {listing(fields, 12) or "nothing"}. '
+            f"Add it, or name the right column with {flag}"
+        )
+
+
+def _take_verdict(fields: dict[str, Any], *texts: str) -> None:
     """Unpaired preference data, as for KTO, labels the answers that must not be given."""
-    for key in filter(fields.__contains__, _VERDICTS):
+    for key in [key for key in _VERDICTS if key in fields and key not in texts]:
         verdict = str(fields[key]).strip().lower()
         if verdict == "false":
             raise SkippedRowError(f'skipped, since "{key}" is false')
@@ -78,16 +129,21 @@ def _take_verdict(fields: dict[str, Any]) -> None:
             del fields[key]
 
 
-def _exchange(fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer) -> Draft:
-    if _holds_turns(fields.get(asked)) or _holds_turns(fields.get(answered)):
+def _exchange(
+    fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer, gap: str
+) -> Draft:
+    _require_column(fields, asked, "--prompt-column")
+    _require_column(fields, answered, "--completion-column")
+    _take_verdict(fields, asked, answered)
+    if _holds_turns(fields[asked]) or _holds_turns(fields[answered]):
         before, after = _side(fields, asked, "user"), _side(fields, answered, "assistant")
         learns = [False] * len(before.learns) + after.learns
         return _conversation(
             Conversation(before.messages + after.messages, learns), fields, tokenizer
         )
-    question, answer = _question(fields, asked), take_text(fields, answered)
+    answer, question = take_text(fields, answered), _question(fields, asked)
     if not tokenizer.has_template and not fields.get("system") and not fields.get("history"):
-        return tokenizer.completion(question + "\n\n" * (asked != "prompt"), answer)
+        return tokenizer.completion(question + gap, answer)
     turns = conversations.from_pairs(fields.pop("history", None) or [], question, answer)
     if key := next((key for key in REASONING_KEYS if is_filled(fields.get(key))), None):
         turns.messages[-1][key] = take_text(fields, key)

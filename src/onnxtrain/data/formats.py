@@ -1,25 +1,23 @@
-"""Telling a data file's format, and which files of a folder hold the data."""
+"""Telling a data file's format."""
 
 import contextlib
 import functools
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import TextIO
 
 from onnxtrain.data import tables
 from onnxtrain.data.encodings import encoding_of, open_text
 from onnxtrain.data.json_stream import json_rows
 from onnxtrain.data.parquet import parquet_rows
-from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, Record, decoded, parse_json
-from onnxtrain.errors import OnnxTrainError, listing
-
-Split = Literal["train", "valid", "test"]
+from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, Columns, Record, decoded, parse_json
+from onnxtrain.errors import OnnxTrainError
 
 _JSON, _TABLES, _PROSE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".text", ".md")
-_SPLITS = {"train": "train(ing)?", "valid": "val(id(ation)?)?|dev|eval", "test": "test"}
+SUFFIXES = {*_JSON, *_TABLES, *_PROSE, ".parquet"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the file",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
@@ -30,26 +28,9 @@ _SPREAD_JSON = re.compile(r"\[\s*(?:[{\]]|$)|\{(?:.*[{\[,])?[ \t]*[\r\n]")
 _PEEK = 1 << 16
 
 
-def files_of(path: Path, split: Split) -> list[Path]:
-    """A folder's files for the split, such as `train.jsonl` or `data/train-00000.parquet`."""
-    if not path.is_dir():
-        return [path]
-    named = re.compile(rf"(?:{_SPLITS[split]})(?:[-_.]\d.*)?", re.IGNORECASE)
-    suffixes = {*_JSON, *_TABLES, *_PROSE, ".parquet"}
-    found = sorted(
-        file
-        for file in [*path.glob("*"), *path.glob("data/*")]
-        if file.suffix.lower() in suffixes and named.fullmatch(file.stem)
-    )
-    if len({(file.parent, file.suffix) for file in found}) > 1:
-        names = listing(str(file.relative_to(path)) for file in found)
-        raise OnnxTrainError(f"{path} has {names}, and it is not clear which to read. Name one.")
-    return found
-
-
 def read_rows(
     path: Path,
-    columns: Collection[str],
+    columns: Columns,
     notify: Callable[[str], None],
     *,
     encoding: str | None = None,
@@ -73,7 +54,7 @@ def read_rows(
 def _text_rows(
     path: Path,
     opened: Callable[[], contextlib.AbstractContextManager[TextIO]],
-    columns: Collection[str],
+    columns: Columns,
     notify: Callable[[str], None],
     prose: bool,
 ) -> Iterator[Record]:

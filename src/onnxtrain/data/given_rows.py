@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxtrain.data.parquet import class_names, restored
+from onnxtrain.data.sources import Split, fetched
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.observer import Observer
@@ -17,10 +18,18 @@ GivenRows = StrPath | Iterable[Mapping[str, Any]]
 
 
 @contextlib.contextmanager
-def as_file(rows: GivenRows | None, name: str, observer: Observer) -> Iterator[str | None]:
-    """A path as it is. Rows go into a temporary file, which messages call by the `name`."""
+def as_file(
+    rows: GivenRows | None,
+    name: str,
+    observer: Observer,
+    splits: Sequence[Split] = ("test", "valid"),
+) -> Iterator[str | None]:
+    """A local path. Rows go into a temporary file, which messages call by the `name`.
+
+    Of a Hub dataset, the `splits` are fetched.
+    """
     if rows is None or is_path(rows):
-        yield None if rows is None else str(rows)
+        yield None if rows is None else fetched(str(rows), splits, observer.notify)
         return
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{name}.jsonl")

@@ -14,7 +14,7 @@ import tokenizers
 from onnxtrain.data.corpus import Progress, Reading
 from onnxtrain.data.labels import GAPS, doubts_about, is_number, label_of
 from onnxtrain.data.parquet import ClassName
-from onnxtrain.data.records import BadRowError, is_bookkeeping, text_of, tidy
+from onnxtrain.data.records import BadRowError, Columns, is_bookkeeping, text_of, tidy
 from onnxtrain.data.store import Store
 from onnxtrain.errors import OnnxTrainError, listing, suggestion
 from onnxtrain.graph.storage import Array
@@ -45,7 +45,7 @@ class Labelled(Store[str]):
     ) -> None:
         super().__init__(files, reading, progress)
         self._asked = [name and tidy(name) for name in (reading.text_column, reading.label_column)]
-        self._names = {*filter(None, self._asked), *_TEXTS, *_LABELS}
+        self._names = Columns([*self._asked, *_TEXTS, *_LABELS], "--text-column and --label-column")
         self._columns: tuple[str, str] | None = None
         self._classes, self._codes = classes, dict[str, int]()
         self._fill(tokenizer, self._names, is_language=False)
@@ -136,9 +136,15 @@ def _is_text(name: str, value: Any) -> bool:
     return name in _TEXTS or bool(_OF_A_PAIR.fullmatch(name)) or len(value.split()) > 3
 
 
+def unlabelled_columns(column: str | None) -> Columns:
+    return Columns([column, *_TEXTS], "--text-column")
+
+
 def text_in(fields: dict[str, Any], column: str | None) -> str:
     """The text of a row that needs no label."""
     known = [name for name in _TEXTS if name in fields] or list(fields)
     if column is None and len(known) != 1 and _TEXTS[0] not in known:
-        raise BadRowError(f'it is not clear which of {listing(fields)} is the text. Call it "text"')
+        raise BadRowError(
+            f"it is not clear which of {listing(fields)} is the text. Pass --text-column"
+        )
     return text_of(fields, tidy(column) if column else known[0])

@@ -4,9 +4,9 @@ import ast
 import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 LONGEST_ROW = 4_000_000
 """In characters: about a million tokens."""
@@ -27,6 +27,17 @@ class BadRowError(Exception):
 
 class SkippedRowError(Exception):
     """A sound row that is not for learning. The message follows "3 rows" in a notice."""
+
+
+class Columns(frozenset[str]):
+    """The names that a reader looks for. `flags` are those with which a user gives others."""
+
+    flags: str
+
+    def __new__(cls, names: Iterable[str | None], flags: str) -> Self:
+        columns = super().__new__(cls, map(tidy, filter(None, names)))
+        columns.flags = flags
+        return columns
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -16,7 +16,14 @@ import tokenizers
 
 from onnxtrain.data.corpus import Progress, Reading
 from onnxtrain.data.formats import read_rows
-from onnxtrain.data.records import BadRowError, Record, SkippedRowError, is_bookkeeping, is_filled
+from onnxtrain.data.records import (
+    BadRowError,
+    Columns,
+    Record,
+    SkippedRowError,
+    is_bookkeeping,
+    is_filled,
+)
 from onnxtrain.data.tokenizer import encodable, encode
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
@@ -58,9 +65,7 @@ class Store(abc.ABC, Generic[Parsed]):
     @abc.abstractmethod
     def _numbers(self, parsed: Parsed, encoding: tokenizers.Encoding, line: int) -> Array: ...
 
-    def _fill(
-        self, backend: tokenizers.Tokenizer, columns: Collection[str], *, is_language: bool
-    ) -> None:
+    def _fill(self, backend: tokenizers.Tokenizer, columns: Columns, *, is_language: bool) -> None:
         def encoded(batch: list[tuple[int, str, Parsed]]) -> list[tokenizers.Encoding]:
             return encode(backend, [text for _, text, _ in batch], special=not is_language)
 
@@ -79,7 +84,7 @@ class Store(abc.ABC, Generic[Parsed]):
             raise OnnxTrainError(" ".join([f"{self._path} has no rows to learn from.", *remedies]))
 
     def _records(
-        self, path: Path, columns: Collection[str], notify: Callable[[str], None], prose: bool
+        self, path: Path, columns: Columns, notify: Callable[[str], None], prose: bool
     ) -> Iterator[Record]:
         return read_rows(path, columns, notify, encoding=self._reading.encoding, prose=prose)
 

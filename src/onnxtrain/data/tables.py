@@ -4,12 +4,12 @@ import csv
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxtrain.data.quoting import Dialect, Lines, dialect_of
-from onnxtrain.data.records import LONGEST_ROW, BadRowError, Record, decoded, tidy
+from onnxtrain.data.records import LONGEST_ROW, BadRowError, Columns, Record, decoded, tidy
 from onnxtrain.errors import OnnxTrainError, listing
 
 _HEADER_WITHIN_LINES = 30
@@ -28,12 +28,12 @@ class _Header:
     def filled(self) -> list[str]:
         return list(filter(None, self.names))
 
-    def known(self, columns: Collection[str]) -> int:
+    def known(self, columns: Columns) -> int:
         return sum(name in columns for name in self.names)
 
 
 def table_rows(
-    path: Path, lines: Lines, columns: Collection[str], notify: Callable[[str], None]
+    path: Path, lines: Lines, columns: Columns, notify: Callable[[str], None]
 ) -> Iterator[Record]:
     """The header is the first line with one of `columns`. A title may stand above it."""
     candidates = _candidates(lines)
@@ -46,7 +46,7 @@ def table_rows(
         if c.number < header.number and c.dialect.delimiter == header.dialect.delimiter
     ]
     if not is_sure and any(len(each.filled) >= len(header.filled) for each in above):
-        raise _no_header(path, header)
+        raise _no_header(path, header, columns)
     if titles := [each.number for each in above if each.filled and each.line[:4] != "sep="]:
         notify(
             f"{path}: line {header.number} is the header, and {len(titles)} above it are left out."
@@ -65,7 +65,7 @@ def table_rows(
             if same == header.filled:
                 repeats += 1
             elif not is_sure and any(name in columns for name in same):
-                raise _no_header(path, header)
+                raise _no_header(path, header, columns)
             elif any(cell.strip() for cell in cells):
                 yield Record(number, functools.partial(_named, header, cells, line_end))
             number = header.number + reader.line_num + 1
@@ -79,7 +79,7 @@ def table_rows(
         notify(f"{path}: the header stands again on {repeats} later lines, which are left out.")
 
 
-def has_clear_header(lines: Lines, columns: Collection[str]) -> bool:
+def has_clear_header(lines: Lines, columns: Columns) -> bool:
     """Prose may have such names between commas, but it puts spaces there and other words."""
     for each in _candidates(lines):
         has_tabs = each.dialect.delimiter == "\t"
@@ -125,14 +125,14 @@ def _candidates(lines: Lines) -> list[_Header]:
     return found
 
 
-def _header(path: Path, candidates: list[_Header], columns: Collection[str]) -> _Header:
+def _header(path: Path, candidates: list[_Header], columns: Columns) -> _Header:
     named = [each for each in candidates if each.known(columns)]
     if not named:
         widest = max(candidates, key=lambda each: (len(each.filled) > 1, -each.number))
         raise OnnxTrainError(
             f"{path} has no header that names a column to read: line {widest.number} has "
-            f"{listing(name[:30] for name in widest.names)}. Pass --text-column and "
-            "--label-column with the names of yours, or add a header."
+            f"{listing(name[:30] for name in widest.names)}. Name yours with {columns.flags}; "
+            "or add a header."
         )
     # A line with several names wins over a title that happens to be one of the names.
     header = min(named, key=lambda each: len(each.filled) < 2)
@@ -143,9 +143,9 @@ def _header(path: Path, candidates: list[_Header], columns: Collection[str]) -> 
     return header
 
 
-def _no_header(path: Path, header: _Header) -> OnnxTrainError:
+def _no_header(path: Path, header: _Header, columns: Columns) -> OnnxTrainError:
     return OnnxTrainError(
         f"{path}, line {header.number}: this may be the header or a row, since the other lines "
-        f"look like it ({listing(name[:30] for name in header.filled)}). Add a header, or pass "
-        "--text-column and --label-column if this is one."
+        f"look like it ({listing(name[:30] for name in header.filled)}). Add a header. If this is "
+        f"one, name its columns with {columns.flags}."
     )

@@ -15,6 +15,7 @@ import tokenizers
 from onnxtrain.data.answers import Rendered
 from onnxtrain.data.chat import Chat, Conversation
 from onnxtrain.data.configs import read_config
+from onnxtrain.data.encodings import text_in_file
 from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, BadRowError
 from onnxtrain.data.templates import Template
 from onnxtrain.errors import OnnxTrainError, listing
@@ -45,9 +46,18 @@ class Draft:
 
 
 class Tokenizer:
-    """`today` is the date that templates see. `stop_ids` are the model's own end tokens."""
+    """`today` is the date that templates see. `stop_ids` are the model's own end tokens.
 
-    def __init__(self, folder: Path, today: datetime.date, stop_ids: Sequence[int] = ()) -> None:
+    The file `given` stands in for the folder's templates.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        today: datetime.date,
+        stop_ids: Sequence[int] = (),
+        given: Path | None = None,
+    ) -> None:
         self.backend = backend = load_backend(folder)
         config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -64,14 +74,15 @@ class Tokenizer:
         ids = {token.content: number for number, token in added.items() if token.content.strip()}
         ends = [token for token, number in ids.items() if number in self.stop_ids]
         self._chats = {}
-        for name, (source, path) in _templates(folder, config).items():
+        found = {"default": (given_template(given), given)} if given else _templates(folder, config)
+        for name, (source, path) in found.items():
             try:
                 template = Template(source, path, named, today)
                 self._chats[name] = Chat(template, ids, named.get("bos_token", ""), ends)
             except (jinja2.TemplateError, BadRowError, RecursionError) as error:
                 raise OnnxTrainError(
                     f"{path}: the chat template does not work ({error.__cause__ or error}). "
-                    "Copy it again from the original model."
+                    + ("Fix it." if given else "Copy it again from the original model.")
                 ) from error
         tokens = (chat.frame.end_token for chat in self._chats.values())
         self.stop_ids += [ids[token] for token in tokens if token in ids]
@@ -132,7 +143,7 @@ class Tokenizer:
         if not self._chats:
             raise BadRowError(
                 "it is a conversation, but the model has no chat template. "
-                'Use "prompt" and "completion", or "text"'
+                'Pass --chat-template, or use "prompt" and "completion"'
             )
         for argument, name in (("tools", "tool_use"), ("documents", "rag")):
             if argument in conversation.arguments and name in self._chats:
@@ -140,7 +151,7 @@ class Tokenizer:
         if "default" not in self._chats:
             raise OnnxTrainError(
                 f"The model has the chat templates {listing(self._chats)}, and no default one. "
-                "Save the one to use as chat_template.jinja."
+                "Pass the one to use as --chat-template, or save it as chat_template.jinja."
             )
         return self._chats["default"]
 
@@ -188,6 +199,16 @@ def encode(
             f"The model's tokenizer.json cannot encode a text ({error}). "
             "Copy it again from the original model."
         ) from error
+
+
+def given_template(path: Path) -> str:
+    if "messages" not in (source := text_in_file(path)):
+        raise OnnxTrainError(
+            f"{path} is not a chat template: it never reads `messages`. Give a Jinja file."
+        )
+    if path.suffix == ".json":
+        raise OnnxTrainError(f"{path} is JSON. Save the template in it as a .jinja file.")
+    return source
 
 
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, tuple[str, Path]]:

@@ -22,6 +22,7 @@ def write_source(decoder: Decoder, model: ir.Model, target: Path) -> str | None:
     patterns = [*LICENCES, f"{NAMED_TEMPLATES}/*.jinja", *(f"*{suffix}" for suffix in SMALL_FILES)]
     for folder in {root, source.parent}:
         copy_files(companions_in(folder, patterns), root, target)
+    decoder.folder.replace_templates(target)
     graph = target / source.relative_to(root)
     graph.parent.mkdir(exist_ok=True)
     decoder.write_stops(target, graph.parent)

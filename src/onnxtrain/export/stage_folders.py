@@ -86,7 +86,7 @@ def _write(
         "stage": record.index,
         "stages": record.count,
         "trainable": trainable,
-        "lora": lora and dataclasses.asdict(lora),
+        "lora": lora and {each.name: getattr(lora, each.name) for each in dataclasses.fields(LoRA)},
         "copied": record.copied,
         "parameters": PARAMETERS,
         "graphs": {

@@ -1,10 +1,12 @@
 from .diagnosis import doctor as doctor
+from .evaluating import evaluate as evaluate
 from .exporting import export as export
 from .finetuning import finetune as finetune
 from .gradient_check import check as check
 from .inspection import inspect as inspect
+from .predicting import predict as predict
+from .reporting import report as report
 from .stages import join as join
 from .stages import split as split
-from .trying import evaluate as evaluate
-from .trying import generate as generate
-from .trying import report as report
+from .talking import chat as chat
+from .talking import generate as generate

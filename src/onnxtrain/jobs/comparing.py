@@ -54,7 +54,7 @@ def require_resumable(
 
 def require_same_job(leaders: dict[str, Any], own: dict[str, Any], rank: int) -> None:
     changes = _differences(leaders, own, "is {} there, and {} here")
-    for name in ("steps", "epochs", "save_every"):
+    for name in ("steps", "epochs", "eval_every", "patience", "save_every"):
         if leaders["settings"][name] != own["settings"][name]:
             changes.append(f"{name.replace('_', '-')} is different")
     if changes:

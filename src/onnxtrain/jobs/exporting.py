@@ -8,15 +8,17 @@ from onnxtrain.choices import ExportFormat, require_choice
 from onnxtrain.data.given_rows import GivenRows, as_file
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export import peft
+from onnxtrain.export.card import write_card
 from onnxtrain.export.source_layout import write_source
 from onnxtrain.export.switchable import write_switchable
 from onnxtrain.files import StrPath, new_folder, require_empty
 from onnxtrain.jobs.progress import Progress
-from onnxtrain.jobs.resolving import recipe_of
 from onnxtrain.jobs.stored_run import StoredRun
+from onnxtrain.lora.adapters import RunLoRA
 from onnxtrain.lora.compact import compact
 from onnxtrain.lora.linears import linears_of
 from onnxtrain.lora.merge import merge
+from onnxtrain.lora.peft_names import FAMILIES
 from onnxtrain.models.convert import is_conversion
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.tasks.causal_lm import CausalLM
@@ -28,22 +30,30 @@ _UNMERGED = ("genai", "source")
 @explained
 def export(
     run: StrPath,
-    format: ExportFormat,
+    format: ExportFormat | None = None,
     output: StrPath | None = None,
     *,
     data: GivenRows | None = None,
     base: StrPath | None = None,
     adapter_bits: int | None = None,
+    step: int | None = None,
 ) -> dict[str, Any]:
-    """Write a run's result as an adapter, or as a whole model in genai's or its source's layout."""
-    require_choice("format", format, ExportFormat)
+    """Write a run's result as an adapter, or as a whole model in genai's or its source's layout.
+
+    Without a `format` it is a folder like the run's own model. The default `step` is that model's.
+    """
+    if format is None and step is None:
+        raise OnnxTrainError("Pass --format, --step, or both.")
+    require_choice("format", format or "genai", ExportFormat)
     if adapter_bits is not None and (adapter_bits != 8 or format not in _UNMERGED):
         raise OnnxTrainError("--adapter-bits takes 8, and --format genai or --format source.")
     with Progress() as observer, as_file(data, "data", observer) as file:
         stored = StoredRun(run, base, observer)
-        settings, folder = stored.settings, Path(output or Path(run, format))
-        task = stored.base_task(recipe_of(settings))
-        assert isinstance(task, CausalLM)
+        name = "-".join(filter(None, [format, None if step is None else f"step-{step}"]))
+        settings, folder = stored.settings, Path(output or Path(run, name))
+        if format is not None:
+            stored.require_language_model()
+        task = stored.base_task(trained=True)
         require_empty(folder)
         if format in ("adapter", "peft") and settings.trainable:
             raise OnnxTrainError(
@@ -52,13 +62,16 @@ def export(
             )
         if adapter_bits and not settings.has_lora:
             raise OnnxTrainError(f"{run} trained no adapters. Drop --adapter-bits.")
-        if stored.folder.model.exists():
-            task.model.stop_at(stored.tuned.stop_ids)
+        checkpoint = stored.checkpoint(step)
+        task.follow(ModelFolder.at(stored.folder.model) if stored.folder.model.exists() else None)
         task.network.hold()
-        stored.restore(task.network.parameters)
+        checkpoint.restore(task.network.parameters | task.network.buffers)
         report: dict[str, Any] = {}
         with new_folder(folder) as target:
-            if format == "adapter":
+            if format is None or not isinstance(task, CausalLM):
+                task.write(task.network.parameters, target)
+                write_card(target, stored.folder, checkpoint.step)
+            elif format == "adapter":
                 write_switchable(task.model, task.network, task.vocabulary, target)
             elif format == "peft":
                 _write_peft(task, settings.model, target)
@@ -69,13 +82,13 @@ def export(
                 if adapter_bits:
                     tuned = {"float_adapters": task, "8_bit_adapters": stored.task(graph)}
                     report = _losses(stored, tuned, file)
-    return {"output": str(folder), **report}
+    return {"output": str(folder), "step": checkpoint.step, **report}
 
 
 def _write_peft(task: CausalLM, source: str, target: Path) -> None:
     family, lora, network = task.model.family, task.recipe.lora, task.network
-    assert lora is not None
-    if family not in peft.FAMILIES:
+    assert isinstance(lora, RunLoRA)
+    if family not in FAMILIES:
         task.observer.notify(
             f'The layers of a "{family}" model are named as in the ONNX file. Check that PEFT '
             "reports no missing keys."

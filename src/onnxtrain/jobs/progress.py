@@ -4,6 +4,8 @@ import contextlib
 import math
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -17,6 +19,16 @@ _SECONDS_BETWEEN_LINES = 10
 _BAR = "{desc} {bar} {n_fmt}/{total_fmt}{postfix}"
 
 
+@dataclass
+class _Stretch:
+    total: int
+    done: int
+    done_before: int
+    began: float
+    bar: "tqdm[Any] | None"
+    printed: float = -math.inf
+
+
 class Progress(Observer):
     """A bar on a terminal or in a notebook, and a line now and then anywhere else."""
 
@@ -24,14 +36,14 @@ class Progress(Observer):
         super().__init__()
         self._silent = silent
         self._is_live = not silent and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-        self._bar: tqdm[Any] | None = None
+        self._stretch: _Stretch | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        if self._stretch and self._stretch.bar is not None:
+            self._stretch.bar.close()
 
     def notify(self, message: str) -> None:
         if not self._silent:
@@ -40,24 +52,38 @@ class Progress(Observer):
 
     def begin(self, activity: str, total: int, done: int = 0) -> None:
         self.__exit__()
+        bar = None
         if self._is_live:
-            self._bar = tqdm(desc=activity, total=total, initial=done, leave=False, bar_format=_BAR)
-        self._total, self._done, self._done_before = total, done, done
-        self._began, self._printed = time.monotonic(), -math.inf
+            # Always on the same line, since a notebook cannot move up to another.
+            bar = tqdm(None, activity, total, False, initial=done, bar_format=_BAR, position=0)
+        self._stretch = _Stretch(total, done, done, time.monotonic(), bar)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        outer, self._stretch = self._stretch, None
+        if outer and outer.bar is not None:
+            outer.bar.clear()
+        try:
+            yield
+        finally:
+            self.__exit__()
+            self._stretch = outer
 
     def advance(self, count: int, record: dict[str, Any] | None = None) -> None:
-        self._done += count
-        now = time.monotonic()
-        pace = (now - self._began) / (self._done - self._done_before)
-        status = f"{show_seconds(pace * (self._total - self._done))} left"
+        stretch, now = self._stretch, time.monotonic()
+        assert stretch is not None
+        stretch.done += count
+        pace = (now - stretch.began) / (stretch.done - stretch.done_before)
+        status = f"{show_seconds(pace * (stretch.total - stretch.done))} left"
         if record:
             speed, memory = record["tokens"] / record["seconds"], machine.resident_bytes() / 1e9
             loss = math.nan if record["loss"] is None else record["loss"]
-            status = f"loss {loss:.3f}  {speed:,.0f} tokens/s  {memory:.2f} GB  {status}"
-        is_due = now - self._printed >= _SECONDS_BETWEEN_LINES or self._done == self._total
-        if self._bar is not None:
-            self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update(count)
+            parts = f"loss {loss:.3f}", self.remark, f"{speed:,.0f} tokens/s", f"{memory:.2f} GB"
+            status = "  ".join(filter(None, (*parts, status)))
+        is_due = now - stretch.printed >= _SECONDS_BETWEEN_LINES or stretch.done == stretch.total
+        if stretch.bar is not None:
+            stretch.bar.set_postfix_str(status, refresh=False)
+            stretch.bar.update(count)
         elif record and is_due:
-            self.notify(f"step {self._done}/{self._total}  {status}")
-            self._printed = now
+            self.notify(f"step {stretch.done}/{stretch.total}  {status}")
+            stretch.printed = now

@@ -2,13 +2,18 @@
 
 import dataclasses
 import datetime
+import functools
+import math
+from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from onnxtrain.data.corpus import Reading
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.jobs.settings import Settings
-from onnxtrain.lora.adapters import LoRA
+from onnxtrain.jobs.settings import Settings, flag
+from onnxtrain.lora.adapters import RunLoRA
+from onnxtrain.lora.peft_folder import PeftFolder
 from onnxtrain.models.folder import ModelFolder, is_decoder
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.compute import Compute
@@ -17,6 +22,33 @@ from onnxtrain.training.schedules import Schedule
 
 _DEFAULT_EPOCHS = 3
 _WARMUP_FRACTION = 0.05
+_OF_SOME_TASKS = ("label_column", "prompt_column", "completion_column", "chat_template")
+
+
+def with_adapters_own(settings: Settings, given: Collection[str]) -> Settings:
+    """An adapter to go on from has its rank and alpha already. Its dropout is the default."""
+    if settings.adapter is None:
+        return settings
+    peft = PeftFolder(Path(settings.adapter))
+    for name, own in {"rank": peft.rank, "alpha": peft.alpha}.items():
+        if name in given and not math.isclose(getattr(settings, name), own):
+            raise OnnxTrainError(f"The {name} of {peft.path} is {own:g}. Drop {flag(name)}.")
+    dropout = settings.lora_dropout if "lora_dropout" in given else peft.dropout
+    settings = replace(settings, rank=peft.rank, alpha=peft.alpha, lora_dropout=dropout)
+    return settings.or_else(train="lora")
+
+
+def with_validation(settings: Settings, earlier: Settings | None, epoch: int | None) -> Settings:
+    """`epoch` is in steps, and None if there are no rows to validate on."""
+    if epoch and earlier:
+        return settings.or_else(eval_every=earlier.eval_every, patience=earlier.patience)
+    if epoch:
+        return settings.or_else(eval_every=epoch)
+    asked = {"--eval-every": settings.eval_every, "--patience": settings.patience}
+    asked["--keep best"] = settings.keep == "best"
+    for name in filter(asked.get, asked):
+        raise OnnxTrainError(f"{name} needs rows to validate on. Pass --valid FILE, or drop it.")
+    return settings
 
 
 def training_task(
@@ -37,7 +69,7 @@ def training_task(
         precision = "fp32"
     assert settings.precision and settings.batch_size
     recipe = replace(
-        recipe_of(settings),
+        recipe_of(settings, model.family),
         label_smoothing=settings.label_smoothing,
         batch_size=settings.batch_size,
         compute=Compute.named(settings.device, precision or settings.precision),
@@ -50,20 +82,26 @@ def scoring_task(
     folder: ModelFolder,
     today: datetime.date,
     observer: Observer,
-    recipe: Recipe | None = None,
+    *,
+    trained: bool = False,
 ) -> Task[Any, Any]:
-    """For the model as it is, in fp32 on the CPU."""
+    """In fp32 on the CPU: the model as it is, or with a place for what the settings `trained`."""
     settings, kind, model = _with_defaults(settings, folder)
-    return kind(model, _reading(settings, today), recipe or Recipe(), observer)
+    recipe = recipe_of(settings, model.family) if trained else Recipe()
+    return kind(model, _reading(settings, today), recipe, observer)
 
 
-def recipe_of(settings: Settings) -> Recipe:
-    """What is trained."""
-    lora = (
-        LoRA(rank=settings.rank, alpha=settings.alpha, targets=settings.targets)
-        if settings.has_lora
-        else None
-    )
+def recipe_of(settings: Settings, family: str = "") -> Recipe:
+    """What is trained. The model's `family` says what an adapter calls its layers."""
+    lora, peft = None, settings.adapter and PeftFolder(Path(settings.adapter))
+    if settings.has_lora:
+        lora = RunLoRA(
+            rank=settings.rank,
+            alpha=settings.alpha,
+            targets=settings.targets,
+            dropout=settings.lora_dropout,
+            given=functools.partial(peft.adapters, family) if peft else None,
+        )
     return Recipe(trainable=settings.trainable, lora=lora, seed=settings.seed)
 
 
@@ -80,6 +118,11 @@ def _with_defaults(
 ) -> tuple[Settings, type[Task[Any, Any]], Any]:
     name = settings.task or ("causal-lm" if is_decoder(folder) else "classify")
     kind = task_named(name)
+    for option in _OF_SOME_TASKS:
+        if getattr(settings, option) is not None and option not in kind.options:
+            raise OnnxTrainError(f"The task {name} has no use for {flag(option)}. Drop it.")
+    if settings.chat_template:
+        folder = replace(folder, chat_template=Path(settings.chat_template))
     model = kind.opens(folder)
     usual = kind.defaults(model)
     if (settings.max_length or 0) > model.longest:

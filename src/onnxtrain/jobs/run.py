@@ -8,11 +8,9 @@ from onnxtrain.arguments import explained
 from onnxtrain.choices import ExportFormat
 from onnxtrain.data.given_rows import GivenRows
 from onnxtrain.files import StrPath
-from onnxtrain.jobs import exporting, trying
+from onnxtrain.jobs import evaluating, exporting, predicting, talking
 from onnxtrain.jobs.progress import Progress
-from onnxtrain.jobs.stored_run import StoredRun
-from onnxtrain.models.decoder import Decoder
-from onnxtrain.models.generation import Generator
+from onnxtrain.models.generation import Generator, Sampling, turns_for
 from onnxtrain.training.run_folder import RunFolder
 
 
@@ -45,35 +43,50 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        last = max((record["step"] for record in self.metrics), default=0)
-        return self.model.exists() and last == self._folder.describe()["steps"]
+        """Whether it has made all its steps or stopped early, and has written its model."""
+        return self._folder.shipped_step is not None
 
     def evaluate(self, data: GivenRows | None = None, **options: Any) -> dict[str, Any]:
         """Scores on `data`, or else on the validation rows. The options are the command's."""
-        return trying.evaluate(self.path, data, base=self._base, **options)
+        return evaluating.evaluate(self.path, data, base=self._base, **options)
 
-    def generate(self, prompt: str, *, system: str | None = None, max_tokens: int = 128) -> str:
-        """The tuned model's answer, taking the likeliest token each time."""
+    def generate(
+        self,
+        prompt: str,
+        *,
+        system: str | None = None,
+        max_tokens: int = 128,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> str:
+        """The tuned model's answer. By default it takes the likeliest token each time."""
         with Progress() as observer:
-            stored = StoredRun(self.path, self._base, observer)
-            stored.require_language_model()
-        asked = trying.turns_for(prompt, system)
-        return Generator(Decoder(stored.tuned)).answers([asked], max_tokens)[0]
+            model = talking.tuned_model(self.path, None, observer)
+        generator = Generator(model, Sampling(temperature, top_p, seed))
+        return generator.answer(turns_for(prompt, system), max_tokens)
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """For each row a `label` with its `score`, or a language model's `completion`."""
-        return trying.predict(self.path, rows)
+        return predicting.answers_for(self.path, rows)
 
     def export(
         self,
-        format: ExportFormat,
+        format: ExportFormat | None = None,
         output: StrPath | None = None,
         *,
         data: GivenRows | None = None,
         adapter_bits: int | None = None,
+        step: int | None = None,
     ) -> Path:
         """Write the result in another form, and return its folder."""
         written = exporting.export(
-            self.path, format, output, data=data, base=self._base, adapter_bits=adapter_bits
+            self.path,
+            format,
+            output,
+            data=data,
+            base=self._base,
+            adapter_bits=adapter_bits,
+            step=step,
         )
         return Path(written["output"])

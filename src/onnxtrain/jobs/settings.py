@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from onnxtrain.choices import Precision, ScheduleKind
+from onnxtrain.choices import Kept, Precision, ScheduleKind
 from onnxtrain.errors import OnnxTrainError, suggestion
 from onnxtrain.files import typed
 from onnxtrain.tasks import TASKS
@@ -19,8 +19,8 @@ _Count = Annotated[int, Meta(ge=1)]
 _Natural = Annotated[int, Meta(ge=0)]
 _LISTS = ("train", "lora_targets", "device")
 _MAY_CHANGE = {
-    *("model", "subfolder", "data", "valid", "encoding", "steps", "epochs"),
-    *("save_every", "max_memory", "device"),
+    *("model", "subfolder", "revision", "data", "valid", "encoding", "chat_template", "adapter"),
+    *("steps", "epochs", "eval_every", "patience", "save_every", "max_memory", "device"),
 }
 """On resuming. Files may move, since it is their contents that are compared."""
 
@@ -33,9 +33,14 @@ class Settings:
     data: str
     task: str | None = None
     subfolder: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
     valid: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    chat_template: str | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
     max_length: Annotated[int, Meta(ge=2)] | None = None
@@ -43,15 +48,20 @@ class Settings:
     lora_targets: str | None = None
     rank: _Count = 16
     alpha: float = 32
+    lora_dropout: float = 0.0
     steps: _Count | None = None
     epochs: _Count | None = None
     lr: float | None = None
     schedule: ScheduleKind = "linear"
     warmup: _Natural | None = None
+    weight_decay: float = 0.0
     label_smoothing: float = 0.0
     batch_size: _Count | None = None
     shuffle: bool = True
     seed: _Natural = 0
+    eval_every: _Count | None = None
+    keep: Kept = "last"
+    patience: _Count | None = None
     save_every: _Count = 100
     max_memory: _Count | None = None
     device: str = "cpu"
@@ -68,14 +78,24 @@ class Settings:
             ) from None
         if self.steps is not None and self.epochs is not None:
             raise OnnxTrainError("--steps and --epochs both set the run's length. Pass one.")
-        if self.train is not None and self.lora_targets is not None and not self.has_lora:
-            raise OnnxTrainError("--lora-targets needs --train lora. Drop one of the two.")
+        for name in ("lora_targets", "lora_dropout", "adapter"):
+            if self.train is not None and getattr(self, name) and not self.has_lora:
+                raise OnnxTrainError(f"{flag(name)} needs --train lora. Add that, or drop it.")
+        if self.adapter and self.lora_targets:
+            raise OnnxTrainError("--adapter brings its own targets. Drop --lora-targets.")
+        if self.text_column and (self.prompt_column or self.completion_column):
+            raise OnnxTrainError(
+                "--text-column is for whole texts, and --prompt-column and --completion-column "
+                "for questions with answers. Pass one kind."
+            )
         if self.train is not None and not _split(self.train):
             raise OnnxTrainError("--train is empty. Pass lora, last:N, all or a pattern.")
-        if self.lr is not None and not 0 <= self.lr < math.inf:
-            raise OnnxTrainError(f"--lr must be zero or positive, not {self.lr}.")
-        if not 0 <= self.label_smoothing < 1:
-            raise OnnxTrainError("--label-smoothing must be at least 0 and less than 1.")
+        for name in ("lr", "weight_decay"):
+            if not 0 <= ((rate := getattr(self, name)) or 0) < math.inf:
+                raise OnnxTrainError(f"{flag(name)} must be zero or positive, not {rate}.")
+        for name in ("label_smoothing", "lora_dropout"):
+            if not 0 <= getattr(self, name) < 1:
+                raise OnnxTrainError(f"{flag(name)} must be at least 0 and less than 1.")
 
     @classmethod
     def given(cls, **options: Any) -> "Settings":
@@ -84,7 +104,7 @@ class Settings:
         for name in options.keys() - known:
             raise OnnxTrainError(f"There is no option `{name}`. {suggestion(name, known)}")
         options = {
-            name: _plain(name, value) for name, value in options.items() if value is not None
+            name: as_flag(name, value) for name, value in options.items() if value is not None
         }
         try:
             return msgspec.convert(options, cls)
@@ -124,11 +144,15 @@ class Settings:
         }
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def _split(patterns: str | None) -> list[str]:
     return [pattern.strip() for pattern in (patterns or "").split(",") if pattern.strip()]
 
 
-def _plain(name: str, value: Any) -> Any:
+def as_flag(name: str, value: Any) -> Any:
     """As the command line would have given it."""
     if name == "max_memory" and isinstance(value, str):
         return parse_bytes(value)

@@ -1,177 +1,94 @@
-"""One run of `finetune`, in order: load, plan the memory, train, validate, write and report."""
+"""One run of `finetune`, in order: train and validate, write what ships, and report."""
 
 import contextlib
-import dataclasses
-import datetime
-import functools
 import math
 import signal
-from collections.abc import Collection
+import typing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from onnxtrain import machine
-from onnxtrain.data.batches import Batches
-from onnxtrain.data.corpus import Selection
-from onnxtrain.errors import OnnxTrainError
+from onnxtrain.choices import ExportFormat
+from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.export.card import write_card
 from onnxtrain.export.report.findings import Findings
 from onnxtrain.export.report.reporter import Reporter
 from onnxtrain.export.report.summary import summarise
 from onnxtrain.files import new_folder
-from onnxtrain.jobs.comparing import (
-    CORRECTED,
-    require_resumable,
-    require_same_job,
-    was_read_otherwise,
-)
-from onnxtrain.jobs.resolving import schedule_of, training_task
-from onnxtrain.jobs.settings import Settings
-from onnxtrain.models.folder import ModelFolder
-from onnxtrain.models.hub import locate
-from onnxtrain.observer import Observer
-from onnxtrain.runtime.invalid_models import explained_if_invalid
-from onnxtrain.runtime.plan import MemoryPlan, make_plan
+from onnxtrain.jobs.comparing import require_resumable
+from onnxtrain.jobs.config_file import write_config
+from onnxtrain.jobs.planning import Plan
 from onnxtrain.runtime.profile import Profiler
 from onnxtrain.training import checkpoints
+from onnxtrain.training.checkpoints import Checkpoint
 from onnxtrain.training.loop import Loop
-from onnxtrain.training.optimizers import AdamW
-from onnxtrain.training.run_folder import RunFolder
 from onnxtrain.training.state import State
-from onnxtrain.training.step import Strategy
+from onnxtrain.training.validation import Validation
 from onnxtrain.units import show_bytes
 
 
 class Finetuning:
-    """Loads and checks everything. Nothing is written until `run`.
-
-    `copied` names those of `data` and `valid` that are temporary files, which the run keeps.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        folder: RunFolder,
-        strategy: Strategy,
-        reporter: Reporter,
-        observer: Observer,
-        *,
-        copied: Collection[str],
-        resume: bool,
-        overwrite: bool,
-    ) -> None:
-        self._folder, self._strategy, self._reporter = folder, strategy, reporter
-        self._observer, self._copied, self._may_exist = observer, copied, resume or overwrite
-        self._earlier, date = strategy.from_leader(lambda: self._look_at_folder(resume))
-        earlier = Settings.stored_in(self._earlier) if self._earlier else None
-        settings, self._today = _anchored(settings), datetime.date.fromisoformat(date)
-        self._source = source = self._locate(settings, earlier)
-        if source.graph.parent.resolve().is_relative_to(folder.path.resolve()):
-            raise OnnxTrainError(f"The model lies inside {folder.path}. Choose another --output.")
-        with explained_if_invalid(source.graph):
-            self._settings, self._task = training_task(
-                settings, earlier, source, self._today, observer
-            )
-            self._train, self._valid = self._read_rows()
-            self._network = network = self._task.network
-        for notice in filter(None, [network.tuning.notice(), *network.program(True).notices]):
-            observer.notify(notice)
-        order = settings.seed if settings.shuffle else None
-        self._batches = Batches(self._train.indices, self._task.recipe.batch_size, order)
-        self._schedule = schedule_of(self._settings, self._batches.per_epoch)
-        self._steps = self._schedule.steps or 0
-        names = network.tuning.weights
-        self._shapes = {names.get(n, n): list(a.shape) for n, a in network.parameters.items()}
-        if strategy.size > 1:
-            require_same_job(strategy.from_leader(self._describe), self._describe(), strategy.rank)
-        strategy.adopt(self._task)
-        self._memory = self._plan_memory()
-
-    def plan(self) -> dict[str, Any]:
-        """The settings as they apply, the trainable weights, and the first row."""
-        applied = {
-            "model": str(self._source.graph),
-            "steps": self._steps,
-            "epochs": round(self._steps / self._batches.per_epoch, 2),
-            "warmup": self._schedule.warmup,
-            "precision": self._network.compute.precision,
-        }
-        return {
-            "settings": self._stored_settings() | applied,
-            "train_rows": len(self._train),
-            "valid_rows": len(self._valid or ()),
-            "trainable": self._shapes,
-            "memory": dataclasses.asdict(self._memory),
-            "first_row": self._task.first_row(),
-        }
+    def __init__(self, plan: Plan, reporter: Reporter) -> None:
+        self._plan, self._reporter, settings = plan, reporter, plan.settings
+        self._folder, self._strategy, self._observer = plan.folder, plan.strategy, plan.observer
+        self._validation = Validation(settings.eval_every, settings.keep, settings.patience)
 
     def run(self, profiler: Profiler | None) -> dict[str, Any] | None:
         """The summary, on the leading rank of a run that has finished."""
-        strategy = self._strategy
+        plan, strategy = self._plan, self._strategy
         with contextlib.ExitStack() as stack:
             strategy.from_leader(lambda: self._lock(stack))
-            if (state_bytes := self._train_all(profiler)) is None:
+            if (trained := self._train(profiler)) is None:
                 return None
+            done, state_bytes = trained
             # Writing copies weights, in the room that these and the optimizer's state leave.
             strategy.drop_gradients()
-            self._require_finite(self._validate(self._steps))
-            strategy.from_leader(self._write)
+            self._validate_once(done)
+            if self._validation.spared is None:
+                self._require_finite(done, done)
+            strategy.from_leader(lambda: self._ship(done))
             report = strategy.from_leader(lambda: self._reporter.finish(self._findings))
             memory = strategy.from_all([machine.peak_bytes(), state_bytes]).astype(int)
             if not strategy.leads:
                 return None
-            summary = summarise(self._folder, self._steps, *memory.T.tolist())
-        if summary["peak_memory"] > (self._settings.max_memory or math.inf):
+            summary = summarise(self._folder, *memory.T.tolist())
+        if summary["peak_memory"] > (plan.settings.max_memory or math.inf):
             took = show_bytes(summary["peak_memory"])
             self._observer.notify(f"The run went over --max-memory: it took {took}.")
-        compute = self._network.compute
+        compute = plan.network.compute
         summary |= {"precision": compute.precision, "kernels": compute.kernels, "report": report}
         return summary | ({"profile": profiler.result} if profiler else {})
 
-    def _look_at_folder(self, resume: bool) -> tuple[dict[str, Any] | None, str]:
-        """The description of the run to resume, and the run's date."""
-        self._folder.require_usable(may_exist=self._may_exist)
-        earlier = self._folder.describe() if resume and self._folder.exists else None
-        return earlier, earlier["date"] if earlier else datetime.date.today().isoformat()
-
-    def _locate(self, settings: Settings, earlier: Settings | None) -> ModelFolder:
-        """A resumed run stays with the commit of a Hub model that it began with."""
-        model, subfolder, revision = settings.model, settings.subfolder, None
-        is_same = earlier and (earlier.model, earlier.subfolder) == (model, subfolder)
-        if self._earlier and is_same and not Path(model).expanduser().exists():
-            graph, revision = Path(self._earlier["base"]), self._earlier.get("revision")
-            if graph.exists():
-                return ModelFolder(graph, revision)
-        return locate(model, subfolder, self._observer.notify, revision)
-
-    def _read_rows(self) -> tuple[Selection[Any], Selection[Any] | None]:
-        try:
-            return self._task.rows()
-        except OnnxTrainError as error:
-            if self._earlier and was_read_otherwise(self._earlier):
-                raise OnnxTrainError(f"{error}\n{CORRECTED}") from error
-            raise
-
     def _lock(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(self._folder.locked())
-        self._folder.require_usable(may_exist=self._may_exist)
+        self._folder.require_usable(may_exist=self._plan.may_exist)
 
-    def _train_all(self, profiler: Profiler | None) -> int | None:
-        """The bytes of this rank's weights, gradients and optimizer state. None after Ctrl-C."""
-        strategy, every = self._strategy, self._settings.save_every
-        optimizer = AdamW(strategy, self._schedule, lr_scales=self._task.lr_scales, weight_decay=0)
+    def _train(self, profiler: Profiler | None) -> tuple[int, int] | None:
+        """The steps made, and the bytes of this rank's training state. None after Ctrl-C."""
+        plan, strategy, validation = self._plan, self._strategy, self._validation
+        optimizer = plan.optimizer()
         state = State(strategy, optimizer)
+
+        def save(step: int) -> None:
+            state.save(self._folder, step, validation.spared)
+
         if not (done := self._restore(state)):
-            self._validate(0)
-        loop = Loop(
-            strategy, optimizer, self._batch, functools.partial(state.save, self._folder), every
-        )
+            self._validate_once(0)
+            if validation.spared == 0:  # Training may only make it worse.
+                save(0)
+        every = plan.settings.save_every
+        loop = Loop(strategy, optimizer, plan.batch, save, every, validation, self._validate)
         if profiler:
-            loop = replace(loop, around_step=profiler.around_steps(self._steps - done))
-        self._observer.begin("Training", self._steps, done)
-        done, stop = loop.run(done, self._steps, self._report)
-        if done == self._steps:
-            return state.bytes
+            loop = replace(loop, around_step=profiler.around_steps(plan.steps - done))
+        self._observer.begin("Training", plan.steps, done)
+        done, stop = loop.run(done, plan.steps, self._report)
+        if not stop:
+            if done < plan.steps:
+                self._observer.notify(
+                    f"Stopping early, at step {done} of {plan.steps}: the validation loss has not "
+                    f"improved since step {validation.best}."
+                )
+            return done, state.bytes
         strategy.from_leader(self._reporter.finish)
         message = f"Stopped after step {done}, which is saved. Add --resume to continue."
         message = message if done else "Stopped before the first step was done."
@@ -180,131 +97,138 @@ class Finetuning:
         self._observer.notify(message)
         return None
 
-    def _write(self) -> None:
-        parameters: Any = self._network.parameters
-        if self._strategy.is_sharded:
-            parameters = checkpoints.at(self._folder.checkpoints, self._steps).parameters
-        with new_folder(self._folder.model) as target:
-            self._task.write(parameters, target)
-
-    def _plan_memory(self) -> MemoryPlan:
-        demand, limit = self._strategy.demand(), self._settings.max_memory
-        state = 3 * sum(parameter.nbytes for parameter in self._strategy.parameters.values())
-        kept = self._earlier["slice_tokens"] if self._earlier else None
-        plan = make_plan(demand, state, limit, kept)
-        if (agreed := int(self._strategy.from_all([plan.slice_tokens]).min())) < plan.slice_tokens:
-            plan = make_plan(demand, state, limit, agreed)
-        plan.impose(demand)
-        self._task.micro_batch_tokens = agreed
-        if kept not in (None, plan.slice_tokens):
-            self._observer.notify(
-                f"Micro-batches of {kept} tokens no longer fit in memory. With "
-                f"{plan.slice_tokens}, sums round a little differently than they would have."
-            )
-        if plan.recomputed:
-            self._observer.notify(
-                f"To stay near {show_bytes(plan.expected)}, up to {plan.recomputed} of "
-                f"{plan.stages} stages run twice. A higher --max-memory would be faster."
-            )
-        return plan
-
-    def _stored_settings(self) -> dict[str, Any]:
-        kept = {name: str(self._folder.rows(name)) for name in self._copied}
-        return dataclasses.asdict(self._settings) | kept
-
-    def _describe(self) -> dict[str, Any]:
-        return {
-            "settings": self._stored_settings(),
-            "date": self._today.isoformat(),
-            "steps": self._steps,
-            "base": str(self._source.graph),
-            "revision": self._source.revision,
-            "fingerprints": {
-                "model": self._task.model.fingerprint,
-                "training data": self._train.fingerprint,
-                "validation data": self._valid and self._valid.fingerprint,
-            },
-        }
-
     def _restore(self, state: State) -> int:
         """Start the folder afresh, or take up its last checkpoint. Returns the steps done."""
         saved = None
 
-        def open_folder() -> int:
+        def open_folder() -> tuple[int, list[dict[str, Any]]]:
             nonlocal saved
-            folder, notify = self._folder, self._observer.notify
-            description = self._describe() | {"slice_tokens": self._memory.slice_tokens}
-            if self._earlier and (saved := checkpoints.latest(folder.checkpoints, notify)):
-                require_resumable(folder.path, self._earlier, description, saved.step, notify)
-                folder.begin(description, saved.metrics_bytes)
-            else:
-                if self._earlier and folder.model.exists():
-                    raise OnnxTrainError(
-                        f"{folder.path} has a finished model, and no whole checkpoint to go on "
-                        "from. Pass --overwrite to train it anew, or choose another --output."
-                    )
-                if self._earlier:
-                    checkpoints.set_aside(folder.checkpoints, notify)
-                folder.clear()
-                folder.begin(description, 0)
-            for name in self._copied:
-                folder.keep_rows(name, Path(getattr(self._settings, name)))
-            self._reporter.begin()
-            return saved.step if saved else 0
+            saved = self._open_folder()
+            return saved.step if saved else 0, [
+                r for r in self._folder.records() if "loss" not in r
+            ]
 
-        if done := self._strategy.from_leader(open_folder):
+        done, validations = self._strategy.from_leader(open_folder)
+        self._validation.note(validations)
+        if done:
             state.restore(saved)
+            self._observer.remark = self._remark()
             self._observer.notify(f"Resuming after step {done}.")
         return done
 
-    def _batch(self, step: int) -> list[Any]:
-        return [self._train.dataset[index] for index in self._batches[step]]
+    def _open_folder(self) -> Checkpoint | None:
+        plan, folder, notify = self._plan, self._folder, self._observer.notify
+        description: dict[str, Any] = plan.describe() | {"slice_tokens": plan.memory.slice_tokens}
+        saved = checkpoints.latest(folder.checkpoints, notify) if plan.earlier else None
+        if plan.earlier and saved:
+            require_resumable(folder.path, plan.earlier, description, saved.step, notify)
+        else:
+            if plan.earlier and folder.model.exists():
+                raise OnnxTrainError(
+                    f"{folder.path} has a finished model, and no whole checkpoint to go on "
+                    "from. Pass --overwrite to train it anew, or choose another --output."
+                )
+            if plan.earlier:
+                checkpoints.set_aside(folder.checkpoints, notify)
+            folder.clear()
+            patterns = [*(f"{name}*" for name in typing.get_args(ExportFormat)), "step-*"]
+            if stale := sorted(each.name for name in patterns for each in folder.path.glob(name)):
+                notify(f"{folder.path} still has exports of the run before: {listing(stale)}.")
+        folder.begin(description, saved.metrics_bytes if saved else 0)
+        for source, target in plan.copies.items():
+            folder.keep(source, target)
+        length = {} if plan.settings.steps else {"epochs": plan.steps // plan.per_epoch}
+        pinned = {"revision": plan.source.revision}
+        write_config(folder.config, description["settings"] | length | pinned)
+        self._reporter.begin()
+        return saved
 
     def _report(self, record: dict[str, Any]) -> None:
-        self._log(record)
+        if self._strategy.leads:
+            self._reporter.log(record)
+        if "valid_loss" in record:
+            self._tell_scores(record)
+            return
         if record.get("skipped"):
             self._observer.notify(
                 f"Step {record['step']} overflowed fp16, and was skipped. The loss scale is halved."
             )
         self._observer.advance(1, record)
 
-    def _log(self, record: dict[str, Any]) -> None:
-        if self._strategy.leads:
-            self._reporter.log(record)
-
-    def _validate(self, step: int) -> float | None:
-        """Returns the loss, if there are rows to validate on."""
-        if not self._valid:
-            return None
-        strategy = self._strategy
-        scores = self._task.means(strategy.score, self._valid, "Validating", strategy.size)
+    def _validate(self, step: int) -> dict[str, Any]:
+        plan, strategy = self._plan, self._strategy
+        assert plan.valid
+        with self._observer.aside():
+            scores = plan.task.means(strategy.score, plan.valid, "Validating", strategy.size)
         finite = {name: score if math.isfinite(score) else None for name, score in scores.items()}
-        self._log({"step": step} | {f"valid_{name}": score for name, score in finite.items()})
-        shown = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
-        self._observer.notify(f"Validation {'after' if step else 'before'}: {shown}")
-        return scores["loss"]
+        return {"step": step} | {f"valid_{name}": score for name, score in finite.items()}
 
-    def _require_finite(self, loss: float | None) -> None:
+    def _validate_once(self, step: int) -> None:
+        if self._plan.valid and step not in self._validation.losses:
+            self._validation.note([record := self._validate(step)])
+            self._report(record)
+
+    def _tell_scores(self, record: dict[str, Any]) -> None:
+        scores = {label: math.nan if score is None else score for label, score in record.items()}
+        step = scores.pop("step")
+        shown = ", ".join(f"{label} {score:.4f}" for label, score in scores.items())
+        shown = shown.replace("valid_", "").replace("_", " ")
+        when = {0: "before", self._plan.steps: "after"}.get(record["step"], f"at step {step}")
+        is_best = step and step == self._validation.best
+        self._observer.notify(
+            f"Validation {when}: {shown}{' (the best so far)' if is_best else ''}"
+        )
+        self._observer.remark = self._remark()
+
+    def _remark(self) -> str:
+        losses, best = self._validation.losses, self._validation.best
+        if best is None:
+            return ""
+        lowest = f" (best {losses[best]:.3f} at {best})" if best != max(losses) else ""
+        return f"valid {losses[max(losses)]:.3f}{lowest}"
+
+    def _require_finite(self, step: int, done: int) -> None:
         """No later step has tried the weights that the last one made."""
-        if loss is None:
-            shortest = min(self._batch(self._steps - 1), key=lambda row: len(row.ids))
+        if (loss := self._validation.losses.get(step)) is None:
+            shortest = min(self._plan.batch(done - 1), key=lambda row: len(row.ids))
             loss = self._strategy.score([shortest])[0]
         if not math.isfinite(loss):
             raise OnnxTrainError(
-                f"The loss is {loss} after step {self._steps}, so no model was written. "
+                f"The loss is not finite after step {step}, so no model was written. "
                 "Train again with a lower --lr."
             )
 
+    def _ship(self, done: int) -> None:
+        plan, validation, notify = self._plan, self._validation, self._observer.notify
+        step, parameters = done, typing.cast(Any, plan.network.parameters)
+        is_elsewhere = validation.spared not in (None, done)
+        if is_elsewhere or self._strategy.is_sharded:
+            wanted = validation.ranked if is_elsewhere else [done]
+            if not (
+                checkpoint := checkpoints.first_whole(self._folder.checkpoints, wanted, notify)
+            ):
+                raise OnnxTrainError(f"{self._folder.path} has no whole checkpoint to ship.")
+            step, parameters = checkpoint.step, checkpoint.parameters
+        if validation.spared is not None:
+            self._require_finite(step, done)
+        with new_folder(self._folder.model) as target:
+            plan.task.write(parameters, target)
+            write_card(target, self._folder, step)
+        self._folder.finish(step)
+        self._tell_choice(step)
+
+    def _tell_choice(self, step: int) -> None:
+        losses, best, notify = self._validation.losses, self._validation.best, self._observer.notify
+        if self._validation.spared is not None:
+            lost = f" Step {best} was better, but its checkpoint is gone." if step != best else ""
+            untrained = "" if step else " No step improved on the model that the run began with."
+            notify(f"Shipping step {step}: validation loss {losses[step]:.4f}.{lost}{untrained}")
+        elif best is not None and losses[best] < losses[step]:
+            notify(
+                f"Shipping the last step, though the validation loss was lower at step {best}: "
+                f"{losses[best]:.4f} against {losses[step]:.4f}. --keep best ships the lowest."
+            )
+
     def _findings(self) -> Findings:
-        return self._task.findings_on(self._folder.model, self._valid, self._settings.max_memory)
-
-
-def _anchored(settings: Settings) -> Settings:
-    """With absolute paths, so that later commands find the files from any folder."""
-    paths = {"model": settings.model, "data": settings.data, "valid": settings.valid}
-    found: dict[str, Any] = {
-        name: str(Path(path).absolute())
-        for name, path in paths.items()
-        if path not in (None, "none") and Path(str(path)).exists()
-    }
-    return dataclasses.replace(settings, **found)
+        plan = self._plan
+        return plan.task.findings_on(self._folder.model, plan.valid, plan.settings.max_memory)

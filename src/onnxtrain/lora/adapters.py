@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -35,6 +35,15 @@ class LoRA:
             )
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunLoRA(LoRA):
+    """With what only `finetune` offers."""
+
+    dropout: float = 0.0
+    given: Callable[[Sequence[Linear]], dict[str, "Adapter"]] | None = None
+    """The adapters to go on from, in place of new ones on the targets."""
+
+
 @dataclass(frozen=True)
 class Adapter:
     """One layer's pair of matrices, in PEFT's names and shapes: A `[r, K]` and B `[N, r]`."""
@@ -43,6 +52,8 @@ class Adapter:
     inputs: int
     rank: int
     scale: float
+    start: tuple[Array, Array] | None = field(default=None, compare=False)
+    """A and B, if it has been trained before."""
 
     @property
     def a(self) -> str:
@@ -54,6 +65,8 @@ class Adapter:
 
     def initial(self, seed: int) -> dict[str, Array]:
         """Follows from the layer's name, so that a part of a model starts as the whole would."""
+        if self.start:
+            return dict(zip((self.a, self.b), self.start, strict=True))
         random = np.random.default_rng([seed, *self.part.name.encode()])
         bound = 1 / math.sqrt(self.inputs)
         return {
@@ -87,6 +100,8 @@ def choose_adapters(
             "The model already has LoRA branches. To go on training them, train the pattern "
             "'lora_?' instead of adding more; or start from a merged export."
         )
+    if isinstance(lora, RunLoRA) and lora.given:
+        return lora.given(linears)
     parts = {part.name: (linear, part) for linear in linears for part in linear.parts}
     aliases = whole or layer_aliases(linears)
     chosen = {name for name in aliases if not is_head(name)} - routers_of(graph, linears)
@@ -105,14 +120,17 @@ def choose_adapters(
 
 
 def attach_trainable(
-    graph: ir.Graph, adapters: Mapping[str, Adapter], parameters: Mapping[str, Array]
+    graph: ir.Graph,
+    adapters: Mapping[str, Adapter],
+    parameters: Mapping[str, Array],
+    dropout: float,
 ) -> None:
     def operands(branch: _Branch, adapter: Adapter) -> tuple[ir.Value, ir.Value]:
         a, b = (branch.weight(name, parameters[name]) for name in (adapter.a, adapter.b))
         scale = branch.constant(np.array(adapter.scale, parameters[adapter.b].dtype))
         return a, branch.add("Mul", b, scale)
 
-    _attach(graph, adapters, operands, transposed=True)
+    _attach(graph, adapters, operands, transposed=True, dropout=dropout)
 
 
 def attach_deployed(
@@ -135,7 +153,7 @@ class _Branch:
         self._stem = f"{name_of(linear.node.outputs[0])}/lora"
         self.nodes: list[ir.Node] = []
 
-    def add(self, op_type: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:
+    def add(self, op_type: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:
         name = f"{self._stem}/{op_type}_{len(self.nodes)}"
         output = ir.Value(name=f"{name}/output_0")
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=[output], name=name))
@@ -148,6 +166,13 @@ class _Branch:
     def constant(self, contents: Array) -> ir.Value:
         return self.weight(f"{self._stem}/constant_{len(self.nodes)}", contents)
 
+    def dropout(self, x: ir.Value | None, ratio: float) -> ir.Value | None:
+        if not ratio:
+            return x
+        if self._graph.opset_imports[""] < 12:
+            return self.add("Dropout", x, ratio=ratio)
+        return self.add("Dropout", x, self.constant(np.array(ratio, np.float32)))
+
 
 def _attach(
     graph: ir.Graph,
@@ -155,6 +180,7 @@ def _attach(
     operands: Callable[[_Branch, Adapter], tuple[ir.Value, ir.Value]],
     *,
     transposed: bool,
+    dropout: float = 0.0,
 ) -> None:
     """`transposed` operands are in PEFT's layout. They turn last, where a matmul can absorb it."""
     turn = -1 if transposed else 1
@@ -180,6 +206,11 @@ def _attach(
         if transposed:
             down, up = branch.add("Transpose", down), branch.add("Transpose", up)
         if linear.inside_attention or linear.node.op_type == "Conv":
+            if dropout:
+                raise OnnxTrainError(
+                    f"The adapter of {linear.name} is added to its weight, so it has no input of "
+                    "its own to drop from. Drop --lora-dropout, or leave it out of --lora-targets."
+                )
             update = branch.add("MatMul", down, up)
             if linear.node.op_type == "Conv":
                 shape = branch.constant(np.array(tensor_of(linear.weight).shape.numpy(), np.int64))
@@ -188,7 +219,8 @@ def _attach(
             linear.node.replace_input_with(1, adapted)
             graph.insert_before(linear.node, branch.nodes)
             continue
-        change = branch.add("MatMul", branch.add("MatMul", linear.x, down), up)
+        x = branch.dropout(linear.x, dropout)
+        change = branch.add("MatMul", branch.add("MatMul", x, down), up)
         base = linear.node.outputs[0]
         total = branch.add("Add", None, change)
         total.type, total.shape = base.type, base.shape

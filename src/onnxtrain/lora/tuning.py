@@ -51,6 +51,7 @@ class Tuning:
         """The readable name of each trained weight, by its name in the graph."""
         layers = stage.layers if stage else None
         self.adapters = adapting.choose_adapters(graph, lora, layers) if lora else {}
+        self.dropout = lora.dropout if isinstance(lora, adapting.RunLoRA) else 0.0
         fused = [w.name for w in weights if w.is_quantized and w.users[0].op_type == "QAttention"]
         self._passed_over = fused if lora else []
         mixtures = mixtures_of(graph) if lora else []
@@ -122,7 +123,7 @@ class Tuning:
         model = self._base.clone()
         model.meta["origin"] = self._base.meta.get("origin")
         widen(model, self.weights)
-        adapting.attach_trainable(model.graph, self.adapters, parameters)
+        adapting.attach_trainable(model.graph, self.adapters, parameters, self.dropout)
         return model
 
     def with_weights(self, parameters: Mapping[str, Array]) -> ir.Model:

@@ -42,6 +42,7 @@ class Decoder:
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
         self._model = storage.load(folder.graph)
+        self.files = [folder.graph, *self._model.meta["weight_files"]]
         graph = self._model.graph
         self.inputs = {name_of(v): v for v in graph.inputs if not v.is_initializer()}
         self.caches = {n: _PAST_PREFIX.sub("present", n) for n in self.inputs if n[:4] == "past"}
@@ -67,6 +68,9 @@ class Decoder:
         self._taught: list[int] = []
         self.switch_lengths = _switch_lengths(graph)
         """Rows longer than one of these use other rotary tables."""
+        has_window = any(empty_cache_length(self.inputs[name]) for name in self.caches)
+        self.extends_caches = bool(self._genai) and not (has_window or self.switch_lengths)
+        """Whether several tokens may follow a cache. Other exports mask only a first call."""
 
     def model(self) -> ir.Model:
         """A private copy of the graph."""
@@ -75,11 +79,11 @@ class Decoder:
         return model
 
     def tokenizer(self, today: datetime.date) -> Tokenizer:
-        return Tokenizer(self.folder.tokenizer, today, self._stop_ids)
+        return Tokenizer(self.folder.tokenizer, today, self._stop_ids, self.folder.chat_template)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint([self.folder.graph, *self._model.meta["weight_files"]])
+        return fingerprint(self.files)
 
     def feeds(self, ids: Array, lengths: Array, cached: int = 0) -> dict[str, Array]:
         """The inputs other than caches, for right-padded rows of these total lengths."""

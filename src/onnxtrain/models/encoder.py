@@ -42,7 +42,7 @@ class Encoder:
             weight.is_quantized for weight in layer_weights(model.graph)
         )
         """In any form. `is_quantized` is only for the form that trains in int8."""
-        self._files = [folder.graph, *model.meta["weight_files"]]
+        self.files = [folder.graph, *model.meta["weight_files"]]
         inputs = {name_of(v): v for v in model.graph.inputs if not v.is_initializer()}
         self._inputs = {name: (v.dtype or ir.DataType.INT64).numpy() for name, v in inputs.items()}
         if IDS not in self._inputs or set(self._inputs) - {IDS, MASK, TYPES}:
@@ -51,6 +51,7 @@ class Encoder:
                 f"{MASK} and {TYPES}. Train it from Python, with onnxtrain.Module."
             )
         self.config = folder.config("config.json")
+        self.family: str = self.config.get("model_type", "")
         names = self.config.get("id2label") or {}
         self._rows, self._length = (
             size if isinstance(size, int) and size > 0 else None
@@ -85,7 +86,7 @@ class Encoder:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self._files)
+        return fingerprint(self.files)
 
     def micro_batches(
         self, rows: Sequence[Array], most_tokens: int, *, unpadded: bool = False

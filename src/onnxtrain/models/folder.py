@@ -9,11 +9,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from onnxtrain.data.configs import read_config
-from onnxtrain.data.tokenizer import NAMED_TEMPLATES
+from onnxtrain.data.tokenizer import NAMED_TEMPLATES, given_template
 from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 
 GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
+CARD = "README.md"
 LICENCES = ("LICEN[SC]E*", "licen[sc]e*", "NOTICE*", "COPYING*")
 SMALL_FILES = (".json", ".jinja", ".txt", ".model")
 _USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")
@@ -30,6 +32,9 @@ class ModelFolder:
     graph: Path
     revision: str | None = None
     """The commit that it came from, if it is a Hub model."""
+    card: Path | None = None
+    chat_template: Path | None = None
+    """A file that stands in for the model's own templates."""
 
     @classmethod
     def at(cls, path: Path) -> "ModelFolder":
@@ -74,12 +79,22 @@ class ModelFolder:
         return list(dict.fromkeys(each for config in configs for each in stop_ids_in(config)))
 
     def copy_companions(self, target: Path) -> None:
-        if "snapshots" in self.graph.parts:  # A Hub repository may keep its licence further up.
-            inside = itertools.takewhile(lambda up: up.name != "snapshots", self.graph.parents)
-            for folder in reversed(list(inside)):
-                copy_files(companions_in(folder, LICENCES), folder, target)
+        for folder in reversed(_above_in_repository(self.graph)):
+            copy_files(companions_in(folder, LICENCES), folder, target)
         for folder in (self.tokenizer, self.graph.parent):
             copy_files(companions_in(folder), folder, target)
+        self.replace_templates(target)
+
+    def replace_templates(self, target: Path) -> None:
+        """In a copy of the tokenizer's files. Runtimes differ in which of two they prefer."""
+        if self.chat_template is None:
+            return
+        shutil.rmtree(target / NAMED_TEMPLATES, ignore_errors=True)
+        (target / "chat_template.json").unlink(missing_ok=True)
+        source = given_template(self.chat_template)
+        (target / "chat_template.jinja").write_bytes(source.encode())
+        config = self.config("tokenizer_config.json") | {"chat_template": source}
+        write_json(target / "tokenizer_config.json", config)
 
     def _beside(self) -> list[Path]:
         """The graph's folder, and the tokenizer's if there is one."""
@@ -87,6 +102,20 @@ class ModelFolder:
             return [self.graph.parent, self.tokenizer]
         except OnnxTrainError:
             return [self.graph.parent]
+
+
+def _above_in_repository(path: Path) -> list[Path]:
+    """From the nearest. A Hub repository may keep its licence further up than the model."""
+    inside = itertools.takewhile(lambda up: up.name != "snapshots", path.parents)
+    return list(inside) if "snapshots" in path.parts else []
+
+
+def card_of(path: Path) -> Path | None:
+    """The model card for a model's folder or file."""
+    near = [path] if path.is_dir() else [path.parent]
+    near += [near[0].parent] * (near[0].name == "onnx")
+    cards = (folder / CARD for folder in (*near, *_above_in_repository(path)))
+    return next(filter(Path.is_file, cards), None)
 
 
 def graph_named_in(folder: Path) -> PurePosixPath:

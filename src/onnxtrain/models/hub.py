@@ -1,18 +1,17 @@
 """From what the user typed as MODEL to a model on disk."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from onnxtrain.data.repository import HUB_NAME, download
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
 from onnxtrain.models.convert import converted, obstacle
-from onnxtrain.models.folder import GENAI_CONFIG, ModelFolder
+from onnxtrain.models.folder import GENAI_CONFIG, ModelFolder, card_of
+from onnxtrain.models.repository import ModelFiles
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.invalid_models import explained_if_invalid
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate(
@@ -25,24 +24,27 @@ def locate(
     root = Path(model).expanduser()
     if root.exists():
         path = root / (subfolder or "")
+        if revision:
+            raise OnnxTrainError(f"{model} is a local path, and only a Hub model has a --revision.")
         if not path.exists():
             raise OnnxTrainError(f"{path} does not exist. Check --subfolder.")
-    elif _HUB_NAME.fullmatch(model) and root.suffix != ".onnx":
-        from onnxtrain.models.repository import download  # Slow, and local models never need it.
-
-        path, revision = download(model, subfolder, revision, notify)
+    elif HUB_NAME.fullmatch(model) and root.suffix != ".onnx":
+        path, revision = download(
+            model, "model", revision, lambda found: ModelFiles(found).fetch(subfolder), notify
+        )
     else:
         raise OnnxTrainError(
             f"{model} does not exist. Give a model's folder, its .onnx file, or a Hub name "
             "such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
+    card = card_of(path)
     shipped = [*path.glob("*.onnx"), *path.glob(GENAI_CONFIG)]
     if not shipped and any(path.glob("*.safetensors")):
         if not (error := obstacle(path, model)):
             path = converted(path, notify)
         elif not any(path.glob("onnx/*.onnx")):
             raise error
-    return ModelFolder(ModelFolder.at(path).graph, revision)
+    return ModelFolder(ModelFolder.at(path).graph, revision, card)
 
 
 @contextlib.contextmanager

@@ -46,6 +46,7 @@ class LossStage(Stage):
         self._hidden: ir.Value = loss.meta[OWN_STAGE]
         logits, self._labels, self._weighing, *smoothing = reads(loss)
         self._smoothing = next(iter(smoothing), None)
+        self._logits, self._target = logits, target
         self._label, self.repeatable = name_of(logits), False
         self._classes, self._width = (int((dims_of(v) or ())[-1]) for v in (logits, self._hidden))
         self._trained = [value for value in self.reached if value is not self._hidden]
@@ -79,9 +80,7 @@ class LossStage(Stage):
     def forward(
         self, values: Mapping[str, Array], *, save: bool, exact: bool = False
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        hidden, labels, weights = (
-            on_host(values[name_of(v)]) for v in (self._hidden, self._labels, self._weighing)
-        )
+        hidden, labels, weights = self._given(values)
         if labels.shape != hidden.shape[1:2] or (labels >= self._classes).any():
             raise OnnxTrainError(
                 f"The loss needs one label for each of {hidden.shape[1]} tokens, each one of the "
@@ -114,6 +113,24 @@ class LossStage(Stage):
     ) -> dict[str, Array | Rows]:
         (factor,) = map(on_host, gradients.values())
         return {n: np.multiply(g, factor, out=None if again else g) for n, g in saved.items()}
+
+    def hits(self, values: Mapping[str, Array]) -> float:
+        """The summed weights of the labels that the head finds likeliest."""
+        hidden, labels, weights = self._given(values)
+        total, size = 0.0, max(1, self._chunk)
+        for tokens in (slice(start, start + size) for start in range(0, len(labels), size)):
+            given = {**values, name_of(self._hidden): hidden[:, tokens]}
+            (logits,) = self._head_alone.forward(given, save=False, exact=True)[0].values()
+            total += float((on_host(logits)[0].argmax(-1) == labels[tokens]) @ weights[tokens])
+        return total
+
+    @functools.cached_property
+    def _head_alone(self) -> Stage:
+        graph = StageGraph(self.graph.nodes[:-1], [self._hidden], [self._logits])
+        return Stage(graph, (), (), self._target, {})
+
+    def _given(self, values: Mapping[str, Array]) -> list[Array]:
+        return [on_host(values[name_of(v)]) for v in (self._hidden, self._labels, self._weighing)]
 
     def _chunk_within(self, most_tokens: int) -> int:
         if isinstance(self._head, FrozenHead):  # It takes the vocabulary in chunks instead.

@@ -62,7 +62,7 @@ class Network:
             if (value := model.graph.initializers.get(name)) is not None
         }
         self._build, self._upstream, self._seed = build, input_gradients, seed
-        self._has_modes = modes.has_modes(model.graph)
+        self._has_modes = modes.has_modes(model.graph) or bool(self.tuning.dropout)
         self._modes: dict[bool, Mode] = {}
         self.inputs = self.mode(training=True).inputs
         self.reseed(0)
@@ -108,11 +108,14 @@ class Network:
         return any(mode.program is saved.program for mode in self._modes.values())
 
     def deployed(self, parameters: Mapping[str, Array]) -> ir.Model:
-        """The trained model in evaluation mode, without the loss."""
+        """The trained model in evaluation mode, without the loss.
+
+        `parameters` may hold the buffers too, as a checkpoint's do.
+        """
         self.require_unchanged()
         model = self.tuning.deployed(parameters)
-        for name, array in self.buffers.items():
-            value = model.graph.initializers[name]
+        for name, own in self.buffers.items():
+            value, array = model.graph.initializers[name], parameters.get(name, own)
             set_contents(value, ir.Tensor(array.astype(tensor_of(value).dtype.numpy()), name=name))
         return model
 

@@ -1,5 +1,9 @@
 """Predicting the next token, with a decoder."""
 
+import functools
+import itertools
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +13,14 @@ import numpy as np
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.corpus import Progress, Selection
 from onnxtrain.data.dataset import Dataset
-from onnxtrain.data.examples import question_of
+from onnxtrain.data.examples import Mapped, question_of
+from onnxtrain.data.records import Columns
 from onnxtrain.data.tokenizer import Row
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.export.report.findings import ANSWER_TOKENS, Findings
+from onnxtrain.export.report.findings import ANSWER_TOKENS, Findings, no_room_for
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.losses.cross_entropy import targets
+from onnxtrain.losses.cross_entropy import LOSS, targets
 from onnxtrain.models import genai_tokens
 from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.decoder_batches import Batcher
@@ -24,6 +29,7 @@ from onnxtrain.models.folder import ModelFolder
 from onnxtrain.models.generation import Generator
 from onnxtrain.passes import merged_decoder
 from onnxtrain.passes.unpadding import map_tokens
+from onnxtrain.runtime.loss_stage import LossStage
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.program import Keep
 from onnxtrain.runtime.ruler import Extent
@@ -31,20 +37,20 @@ from onnxtrain.tasks.task import Defaults, Task
 
 _PROMPTS, _LOOKED_AT, _OPENING = 3, 20, 24
 """For the report: how many answers, from how many rows, and plain text's tokens before one."""
-_PREDICTED_TOKENS = 128
+_TIMED_TOKENS, _LARGEST_LOG = 8, 700
 
 
 class CausalLM(Task[Decoder, Row]):
     opens = Decoder
+    options = ("prompt_column", "completion_column", "chat_template")
     compares_with_base = True
+    _is_following = False
 
     @staticmethod
     def defaults(model: Decoder) -> Defaults:
         return Defaults(train="lora", lr=2e-4, lora_lr=2e-4, batch_size=8, max_length=2048)
 
     def read(self, files: list[Path], progress: Progress) -> Dataset:
-        if self.reading.label_column is not None:
-            raise OnnxTrainError("A language model has no use for --label-column. Drop it.")
         tokenizer, sees = self.model.tokenizer(self.reading.today), self.model.sees_images
         return Dataset(files, tokenizer, self.reading, self.vocabulary, progress, sees_images=sees)
 
@@ -110,34 +116,93 @@ class CausalLM(Task[Decoder, Row]):
         return self._batcher.largest(most_tokens, self.recipe.batch_size, self.corpus.longest)
 
     def write(self, parameters: Mapping[str, Array], target: Path) -> None:
-        self.model.stop_at(self._dataset.stop_ids)
+        if not self._is_following:
+            self.model.stop_at(self._dataset.stop_ids)
         self.model.write(self.network.deployed(parameters), target, self.vocabulary)
 
-    def findings(self, tuned: ModelFolder, rows: Selection[Row]) -> Findings:
-        examples = {}
-        for row in map(rows.__getitem__, range(min(len(rows), _LOOKED_AT))):
-            start = int(row.supervised.argmax())
-            if row.supervised[1:].all():  # Plain text, which the models go on with.
-                start = max(1, min(_OPENING, len(row.ids) // 2))
-            length = int(np.append(row.supervised[start:], False).argmin())
-            examples[tuple(row.ids[:start].tolist())] = row.ids[start : start + length].tolist()
-        prompts = sorted(examples, key=len)[:_PROMPTS]
-        before, after = Generator(self.model), Generator(Decoder(tuned))
-        answers = [each.continuations(prompts, ANSWER_TOKENS) for each in (before, after)]
-        texts = [
-            (
-                after.tokenizer.decode(ids),
-                after.tokenizer.decode(examples[ids][: 4 * ANSWER_TOKENS]),
-                *own,
-            )
-            for ids, *own in zip(prompts, *answers, strict=True)
-        ]
-        keys = "prompt", "expected", "before", "after"
-        return Findings(answers=[dict(zip(keys, each, strict=True)) for each in texts])
+    def follow(self, tuned: ModelFolder | None) -> None:
+        self._is_following = True
+        self.model.stop_at(tuned.stop_ids if tuned else ())
 
-    def predict(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        answers = Generator(self.model).answers(map(question_of, rows), _PREDICTED_TOKENS)
-        return [{"completion": answer} for answer in answers]
+    def evaluate(self, rows: Selection[Row], activity: str = "Scoring") -> dict[str, Any]:
+        network, program = self.network, self.network.program(training=False)
+        body, head = program.part(0, len(program.stages) - 1), program.stages[-1]
+        assert isinstance(head, LossStage)
+        loss = right = count = 0.0
+        for group in rows.groups(self.scored_together, activity, self.observer):
+            count += self.count(group)
+            for inputs in self.micro_batches(group, training=False):
+                feeds = network.feeds(inputs, training=False)
+                values = network.parameters | feeds
+                values |= body.forward(feeds, network.parameters, Keep.NOTHING)[0]
+                loss += float(head.forward(values, save=False, exact=True)[0][LOSS])
+                right += head.hits(values)
+        perplexity = math.exp(min(loss / count, _LARGEST_LOG))
+        return {"loss": loss / count, "perplexity": perplexity, "token_accuracy": right / count}
+
+    def exact_match(self, rows: Selection[Row], activity: str) -> float:
+        """The fraction of last answers that the model gives, but for spaces around them."""
+        generator, right = Generator(self.model), 0
+        stops, decode = generator.tokenizer.stop_ids, generator.tokenizer.decode
+        for (row,) in rows.groups(1, activity, self.observer):
+            if row.supervised[1:].all():
+                raise OnnxTrainError("Plain text has no answers to match. Drop --exact-match.")
+            start = np.flatnonzero(row.supervised[1:] & ~row.supervised[:-1])[-1] + 1
+            given = row.ids[start:][row.supervised[start:]].tolist()
+            expected = decode(
+                list(itertools.takewhile(lambda each: each not in stops, given))
+            ).strip()
+            said: list[int] = []
+            for token in generator.tokens(row.ids[:start].tolist(), 2 * len(given) + _OPENING):
+                said.append(token)
+                if not expected.startswith(decode(said).rstrip("\ufffd").strip()):
+                    break
+            right += decode(said).strip() == expected
+        return right / len(rows)
+
+    def findings(self, tuned: ModelFolder, rows: Selection[Row]) -> Findings:
+        examples, decode = _examples(rows), self.model.tokenizer(self.reading.today).decode
+        columns = {
+            "prompt": list(map(decode, examples)),
+            "expected": [decode(ids[: 4 * ANSWER_TOKENS]) for ids in examples.values()],
+        }
+        for name, model in {"before": self.model, "after": Decoder(tuned)}.items():
+            generator = Generator(model)  # The one before it goes, and with it its model.
+            columns[name] = [generator.continuation(ids, ANSWER_TOKENS) for ids in examples]
+        texts = zip(*columns.values(), strict=True)
+        return Findings(answers=[dict(zip(columns, each, strict=True)) for each in texts])
+
+    def findings_seconds(self, rows: Selection[Row], pace: float, limit: int | None) -> float:
+        if no_room_for(self.model.files, limit):
+            return 0
+        examples, times = _examples(rows), [time.monotonic()]
+        tokens = Generator(self.model).tokens(next(iter(examples)), _TIMED_TOKENS)
+        times += [time.monotonic() for _ in tokens] or [time.monotonic()]
+        each = (times[-1] - times[1]) / max(1, len(times) - 2)
+        # The base model tends to run on, and the tuned one to answer as the rows do.
+        count = sum(ANSWER_TOKENS + min(ANSWER_TOKENS, len(ids)) for ids in examples.values())
+        return 2 * (times[1] - times[0] + len(examples) * pace) + count * each
+
+    @property
+    def question_columns(self) -> Columns:
+        return Mapped.of(self.reading).columns
+
+    def question(self, fields: dict[str, Any]) -> list[int]:
+        generator = self._generator
+        return generator.prompt(question_of(fields, generator.tokenizer, Mapped.of(self.reading)))
+
+    def answers(self, questions: Iterable[list[int]], most_tokens: int) -> Iterator[dict[str, Any]]:
+        generator, cut = self._generator, 0
+        for prompt in questions:
+            ids = list(generator.tokens(prompt, most_tokens))
+            cut += len(ids) == min(most_tokens, self.model.longest - len(prompt))
+            yield {"completion": generator.tokenizer.decode(ids)}
+        if cut:
+            self.observer.notify(f"{cut} of the answers are cut short. --max-tokens allows more.")
+
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        return Generator(self.model)
 
     def _feeds(self, rows: Sequence[Row], smoothing: float) -> Feeds:
         wanted = [np.flatnonzero(row.supervised) for row in rows]
@@ -179,3 +244,15 @@ class CausalLM(Task[Decoder, Row]):
                 "tokens. For an encoder, pass --task classify. A decoder that was traced with "
                 "one token has no mask: export it again with several."
             )
+
+
+def _examples(rows: Selection[Row]) -> dict[tuple[int, ...], list[int]]:
+    """A few short prompts, each with the answer in its row."""
+    examples = {}
+    for row in map(rows.__getitem__, range(min(len(rows), _LOOKED_AT))):
+        start = int(row.supervised.argmax())
+        if row.supervised[1:].all():  # Plain text, which the models go on with.
+            start = max(1, min(_OPENING, len(row.ids) // 2))
+        length = int(np.append(row.supervised[start:], False).argmin())
+        examples[tuple(row.ids[:start].tolist())] = row.ids[start : start + length].tolist()
+    return {prompt: examples[prompt] for prompt in sorted(examples, key=len)[:_PROMPTS]}

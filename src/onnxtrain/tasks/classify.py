@@ -1,5 +1,6 @@
 """Giving a text one label, with an encoder."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +12,11 @@ import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.corpus import Progress, Selection
-from onnxtrain.data.labelled import Example, Labelled, text_in
+from onnxtrain.data.labelled import Example, Labelled, text_in, unlabelled_columns
+from onnxtrain.data.records import Columns
 from onnxtrain.data.tokenizer import encodable, encode
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.export.report.findings import Findings
+from onnxtrain.export.report.findings import MOST_SCORED, Findings
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.evaluate import evaluate
 from onnxtrain.graph.expression import Builder
@@ -38,15 +40,17 @@ from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.ruler import Extent
 from onnxtrain.runtime.session import Session
+from onnxtrain.tasks.scores import Matches
 from onnxtrain.tasks.task import Defaults, Task
 
 _RATE, _LORA_RATE, _NEW_HEAD_RATE = 1e-4, 1e-3, 3e-3
-_MOST_SCORED, _CONFUSIONS = 2000, 12
+_CONFUSIONS = 12
 """For the report."""
 
 
 class Classify(Task[Encoder, Example]):
     opens = Encoder
+    options = ("label_column",)
     metrics = ("loss", "accuracy")
     scored_together = 128
     micro_batch_tokens = 2048
@@ -116,22 +120,25 @@ class Classify(Task[Encoder, Example]):
     def write(self, parameters: Mapping[str, Array], target: Path) -> None:
         self.model.write(self.network.deployed(parameters), self._classes or (), target)
 
-    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, float]:
+    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, Any]:
         """On the stock runtime, as the model would be deployed."""
-        session = Session(self.model.folder.graph)
+        session, matches = Session(self.model.folder.graph), Matches()
 
         def score(group: list[Example]) -> Array:
             logits, labels = self._shipped_logits(self.model, session, group)
+            for row, guess in zip(group, logits.argmax(-1), strict=True):
+                predicted = self.model.classes[guess]
+                matches.add([row.label], [predicted], {row.label} & {predicted})
             constant = Builder(OPSET).constant
             given = logits.astype(np.float64), labels[:, None], np.ones((len(labels), 1))
             scores, truth, weights = map(constant, given)
             loss = evaluate(summed_losses(scores, truth, weights, None, -1))
             return np.array([loss, (logits.argmax(-1) == labels).sum()])
 
-        return self.means(score, rows, activity)
+        return self.means(score, rows, activity) | matches.by_class()
 
     def findings(self, tuned: ModelFolder, rows: Selection[Example]) -> Findings:
-        encoder, session, rows = Encoder(tuned), Session(tuned.graph), rows.spread(_MOST_SCORED)
+        encoder, session, rows = Encoder(tuned), Session(tuned.graph), rows.spread(MOST_SCORED)
         classes, mistakes = encoder.classes, Counter[tuple[str, str]]()
         for group in rows.groups(self.scored_together, "Scoring", self.observer):
             logits, labels = self._shipped_logits(encoder, session, group)
@@ -142,20 +149,28 @@ class Classify(Task[Encoder, Example]):
         commonest = [(*pair, count) for pair, count in mistakes.most_common(_CONFUSIONS)]
         return Findings(scored=len(rows), wrong=mistakes.total(), confusions=commonest)
 
-    def predict(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    def follow(self, tuned: ModelFolder | None) -> None:
+        """The classes come from the training rows."""
+
+    @property
+    def question_columns(self) -> Columns:
+        return unlabelled_columns(self.reading.text_column)
+
+    def question(self, fields: dict[str, Any]) -> str:
+        return encodable(text_in(fields, self.reading.text_column))
+
+    def answers(self, questions: Iterable[str], most_tokens: int) -> Iterator[dict[str, Any]]:
         tokenizer, classes = self.model.tokenizer(self.reading.max_length), self._shipped_classes()
-        texts = [encodable(text_in(row, self.reading.text_column)) for row in rows]
-        encodings = encode(tokenizer, texts, special=True)
-        if cut := sum(bool(each.overflowing) for each in encodings):
-            self.observer.notify(f"{cut} of the texts are cut to {self.reading.max_length} tokens.")
-        examples = [Example(np.array(each.ids), classes[0]) for each in encodings]
-        session, results = Session(self.model.folder.graph), []
-        for start in range(0, len(examples), self.scored_together):
-            group = examples[start : start + self.scored_together]
+        session, remaining, cut = Session(self.model.folder.graph), iter(questions), 0
+        while texts := list(itertools.islice(remaining, self.scored_together)):
+            encodings = encode(tokenizer, texts, special=True)
+            cut += sum(bool(each.overflowing) for each in encodings)
+            group = [Example(np.array(each.ids), classes[0]) for each in encodings]
             for each in self._shipped_logits(self.model, session, group)[0].astype(np.float64):
                 score = float(1 / np.exp(each - each.max()).sum())
-                results.append({"label": classes[each.argmax()], "score": score})
-        return results
+                yield {"label": classes[each.argmax()], "score": score}
+        if cut:
+            self.observer.notify(f"{cut} of the texts are cut to {self.reading.max_length} tokens.")
 
     def _with_loss(self, model: ir.Model, state: Mapping[str, Array]) -> ir.Model:
         model = prepare(model, state)

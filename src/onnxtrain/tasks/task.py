@@ -3,7 +3,7 @@
 import abc
 import functools
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,7 +12,8 @@ import numpy as np
 
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.corpus import Corpus, Progress, Reading, Selection, Stored
-from onnxtrain.export.report.findings import Findings, no_room_for
+from onnxtrain.data.records import Columns
+from onnxtrain.export.report.findings import MOST_SCORED, Findings, no_room_for
 from onnxtrain.graph.storage import Array
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.losses.cross_entropy import LOSS
@@ -60,6 +61,8 @@ class Task(abc.ABC, Generic[Model, Example]):
     """A `Learner` for `training.step`. Rows are read, and the network is built, on first use."""
 
     opens: ClassVar[type[Decoder | Encoder]]
+    options: ClassVar[Collection[str]] = ()
+    """Those that it takes, of the options that not every task does."""
     metrics: Sequence[str] = ("loss",)
     scored_together = 16
     micro_batch_tokens = 1024
@@ -107,9 +110,22 @@ class Task(abc.ABC, Generic[Model, Example]):
     def findings(self, tuned: ModelFolder, rows: Selection[Example]) -> Findings:
         """What the report shows of the deployed model."""
 
+    @property
     @abc.abstractmethod
-    def predict(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The answers of the model as it is, on the stock runtime."""
+    def question_columns(self) -> Columns:
+        """Those of a table whose rows have no answers."""
+
+    @abc.abstractmethod
+    def question(self, fields: dict[str, Any]) -> Any:
+        """What `answers` takes for such a row."""
+
+    @abc.abstractmethod
+    def answers(self, questions: Iterable[Any], most_tokens: int) -> Iterator[dict[str, Any]]:
+        """Those of the model as it is, on the stock runtime."""
+
+    @abc.abstractmethod
+    def follow(self, tuned: ModelFolder | None) -> None:
+        """Before an export: take what the rows taught from what the run shipped, if it has."""
 
     @functools.cached_property
     def network(self) -> Network:
@@ -139,7 +155,7 @@ class Task(abc.ABC, Generic[Model, Example]):
         footprint, most = self.footprint(training=True), type(self).micro_batch_tokens
         return Demand(training, footprint, self.largest, most, other_programs=[scoring])
 
-    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, float]:
+    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, Any]:
         """The metrics of the model as it is."""
         strategy = Strategy()
         strategy.learner, strategy.network = self, self.network
@@ -163,10 +179,14 @@ class Task(abc.ABC, Generic[Model, Example]):
         self, tuned: Path, valid: Selection[Example] | None, limit: int | None
     ) -> Findings:
         """For the training rows if there are no others, and only if `limit` leaves room."""
-        found = no_room_for(tuned, limit) or self.findings(
+        found = no_room_for(tuned.iterdir(), limit) or self.findings(
             ModelFolder.at(tuned), valid or self.corpus.train
         )
         return replace(found, held_out=bool(valid))
+
+    def findings_seconds(self, rows: Selection[Example], pace: float, limit: int | None) -> float:
+        """About how long `findings` takes, if scoring a row takes `pace`."""
+        return pace * min(len(rows), MOST_SCORED)
 
     def _notify_padding(self, because: str | None) -> None:
         if because and (self.recipe.trainable or self.recipe.lora):

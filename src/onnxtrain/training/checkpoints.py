@@ -20,7 +20,7 @@ from onnxtrain.graph.storage import Array
 FORMAT_VERSION = 1
 FILE_BYTES = 1 << 27
 """A file ends once it has this much, so that a leader never holds more of other ranks' state."""
-_KEPT = 3
+KEPT = 3
 _TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "I64": np.int64}
 
 
@@ -49,8 +49,13 @@ def require_shapes(stored: Mapping[str, Array], shapes: Mapping[str, tuple[int, 
 
 
 def save(
-    folder: Path, step: int, metrics_bytes: int, groups: Mapping[str, Iterable[tuple[str, Array]]]
+    folder: Path,
+    step: int,
+    metrics_bytes: int,
+    groups: Mapping[str, Iterable[tuple[str, Array]]],
+    spared: int | None = None,
 ) -> None:
+    """Only the newest few stay, and the step that is `spared`."""
     target = _path(folder, step)
     with new_folder(target) as partial:
         files = {kind: list(_write(partial, kind, arrays)) for kind, arrays in groups.items()}
@@ -58,21 +63,29 @@ def save(
         state = {"step": step, "metrics_bytes": metrics_bytes, "files": files, "crc32": sums}
         write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **state})
     # Any later one is damaged, or the run would have resumed from it.
-    for old in [path for path in _newest_first(folder) if path <= target][_KEPT:]:
-        shutil.rmtree(old)
+    for old in [path for path in _newest_first(folder) if path <= target][KEPT:]:
+        if spared is None or old != _path(folder, spared):
+            shutil.rmtree(old)
     for leftover in folder.glob(".step-*"):  # From a run that was killed while it saved.
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def at(folder: Path, step: int) -> Checkpoint:
-    return _load(_path(folder, step))
+def steps_in(folder: Path) -> list[int]:
+    """Newest first."""
+    return [int(path.name.removeprefix("step-")) for path in _newest_first(folder)]
 
 
 def latest(folder: Path, notify: Callable[[str], None]) -> Checkpoint | None:
     """The newest checkpoint that is whole, if any is."""
-    for path in _newest_first(folder):
+    return first_whole(folder, steps_in(folder), notify)
+
+
+def first_whole(
+    folder: Path, steps: Iterable[int], notify: Callable[[str], None]
+) -> Checkpoint | None:
+    for path in filter(Path.exists, (_path(folder, step) for step in steps)):
         try:
-            return _load(path, verify=True)
+            return _load(path)
         except NewerFormatError:
             raise
         except (OnnxTrainError, OSError, safetensors.SafetensorError) as error:
@@ -110,11 +123,11 @@ def _write(folder: Path, kind: str, arrays: Iterable[tuple[str, Array]]) -> Iter
         yield path.name
 
 
-def _load(path: Path, *, verify: bool = False) -> Checkpoint:
+def _load(path: Path) -> Checkpoint:
     state = read_versioned(path / "state.json", FORMAT_VERSION)
     if _path(path.parent, state["step"]) != path or not isinstance(state["metrics_bytes"], int):
         raise ValueError(path)
-    for name in itertools.chain(*state["files"].values()) if verify else ():
+    for name in itertools.chain(*state["files"].values()):
         if _checksum(path / Path(name).name) != state["crc32"][name]:
             raise OnnxTrainError(f"{name} is not as it was written.")
     parameters, optimizer = (

@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -54,6 +54,7 @@ class Optimizer(abc.ABC):
             if not 0 <= factor < math.inf:
                 raise OnnxTrainError(f'`lr_scales` gives "{name}" {factor}. Make it 0 or more.')
         self.lr = lr
+        self._undecayed: Container[str] = ()
         self._network: Network | None = (
             network_of(module) if isinstance(module, Module) else getattr(module, "network", None)
         )
@@ -95,12 +96,14 @@ class Optimizer(abc.ABC):
             return False
         lr = self._next_lr
         self._steps += 1
-        for scale, names in itertools.groupby(parameters, lambda name: self._scales.get(name, 1)):
+        for (scale, decays), names in itertools.groupby(
+            parameters, lambda name: (self._scales.get(name, 1), name not in self._undecayed)
+        ):
             groups = (
                 [parameters[n], gradients[n], *(self._state[f"{n}/{slot}"] for slot in self._slots)]
                 for n in names
             )
-            in_chunks(functools.partial(self._update, lr * scale), groups)
+            in_chunks(functools.partial(self._update, lr * scale, decays), groups)
         return True
 
     def state_dict(self) -> dict[str, Array]:
@@ -119,7 +122,9 @@ class Optimizer(abc.ABC):
             array[...] = state[name]
 
     @abc.abstractmethod
-    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None: ...
+    def _update(
+        self, lr: float, decays: bool, parameter: Array, gradient: Array, *state: Array
+    ) -> None: ...
 
 
 @explained
@@ -143,8 +148,10 @@ class AdamW(Optimizer):
         )
         self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
 
-    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
-        k = adamw.factors(lr, *self._betas, self._eps, self._weight_decay, self._steps)
+    def _update(
+        self, lr: float, decays: bool, parameter: Array, gradient: Array, *state: Array
+    ) -> None:
+        k = adamw.factors(lr, *self._betas, self._eps, self._weight_decay * decays, self._steps)
         adamw.update(k, parameter, gradient, *state)
 
 
@@ -165,14 +172,20 @@ class SGD(Optimizer):
         super().__init__(module, lr, lr_scales, slots, momentum=momentum, weight_decay=weight_decay)
         self._momentum, self._weight_decay = momentum, weight_decay
 
-    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
-        if self._weight_decay:
+    def _update(
+        self, lr: float, decays: bool, parameter: Array, gradient: Array, *state: Array
+    ) -> None:
+        if self._weight_decay and decays:
             gradient = gradient + self._weight_decay * parameter
         for velocity in state:
             velocity *= self._momentum
             velocity += gradient
             gradient = velocity
         parameter -= lr * gradient
+
+
+def spare_from_decay(optimizer: Optimizer, names: Container[str]) -> None:
+    optimizer._undecayed = names
 
 
 def step_by_norm(optimizer: Optimizer, norm: float) -> tuple[bool, float]:

@@ -5,7 +5,7 @@ import datetime
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -14,8 +14,14 @@ import filelock
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import NewerFormatError, new_file, read_versioned, typed, write_json
 
-FORMAT_VERSION = 2
-"""Version 2 adds `revision` and the setting `encoding`, and its rows may be read differently."""
+FORMAT_VERSION = 3
+"""Later versions add keys. From 2 rows may be read differently, and 3 records what shipped."""
+_KEPT_INPUTS = {
+    "data": "rows/data.jsonl",
+    "valid": "rows/valid.jsonl",
+    "chat_template": "inputs/chat_template.jinja",
+    "adapter": "inputs/adapter",
+}
 
 
 class _Description(TypedDict):
@@ -26,6 +32,8 @@ class _Description(TypedDict):
     fingerprints: dict[str, str | None]
     slice_tokens: int
     revision: NotRequired[str | None]
+    card: NotRequired[str | None]
+    shipped_step: NotRequired[int]
 
 
 class RunFolder:
@@ -34,13 +42,33 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.report = path / "report.html"
+        self.config = path / "config.toml"
         self.events = path / "tensorboard"
         self._description = path / "run.json"
         self._metrics = path / "metrics.jsonl"
 
-    def rows(self, name: str) -> Path:
-        """Where the run keeps the rows that a program gave as its `data` or `valid`."""
-        return self.path.absolute() / "rows" / f"{name}.jsonl"
+    def copy_of(self, option: str) -> Path:
+        """Where the run keeps what an option named, if it will need that again."""
+        return self.path.absolute() / _KEPT_INPUTS[option]
+
+    def copies_in(self, settings: Mapping[str, Any]) -> dict[str, str]:
+        """The options that name one of the run's copies. Those move along with the run."""
+        return {
+            option: str(self.copy_of(option))
+            for option, place in _KEPT_INPUTS.items()
+            if Path(settings.get(option) or "").match(place) and self.copy_of(option).exists()
+        }
+
+    @property
+    def shipped_step(self) -> int | None:
+        """The step that the model holds. None until the run has finished."""
+        description = self.describe()
+        if not self.model.exists():
+            return None
+        if description["format_version"] >= 3:
+            return description.get("shipped_step")
+        last = max((record["step"] for record in self.records()), default=0)
+        return last if last == description["steps"] else None
 
     @property
     def exists(self) -> bool:
@@ -103,10 +131,13 @@ class RunFolder:
         self._metrics.touch()
         os.truncate(self._metrics, min(metrics_bytes, self._metrics.stat().st_size))
 
-    def keep_rows(self, name: str, source: Path) -> None:
-        self.rows(name).parent.mkdir(exist_ok=True)
-        with source.open("rb") as rows, new_file(self.rows(name)) as file:
-            shutil.copyfileobj(rows, file)
+    def finish(self, shipped_step: int) -> None:
+        write_json(self._description, self.describe() | {"shipped_step": shipped_step})
+
+    def keep(self, source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with source.open("rb") as original, new_file(target) as file:
+            shutil.copyfileobj(original, file)
 
     def log(self, record: dict[str, Any]) -> None:
         with self._metrics.open("ab") as file:

@@ -28,10 +28,10 @@ class State:
         groups = [*self._groups().values(), self._strategy.gradients]
         return sum(array.nbytes for group in groups for array in group.values())
 
-    def save(self, folder: RunFolder, step: int) -> None:
+    def save(self, folder: RunFolder, step: int, spared: int | None) -> None:
         groups = {kind: self._gathered(kind, parts) for kind, parts in self._groups().items()}
         if self._strategy.leads:
-            checkpoints.save(folder.checkpoints, step, folder.settle_log(), groups)
+            checkpoints.save(folder.checkpoints, step, folder.settle_log(), groups, spared)
         else:
             for group in groups.values():
                 deque(group, maxlen=0)

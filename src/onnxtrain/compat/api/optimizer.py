@@ -31,7 +31,9 @@ class _Update(optimizers.Optimizer):
         super().__init__(trained, _FIRST_RATE, None, ["0", "1"] if rule.kind == "adamw" else ["0"])
         self._rule = rule
 
-    def _update(self, lr: float, parameter: Array, gradient: Array, *state: Array) -> None:
+    def _update(
+        self, lr: float, decays: bool, parameter: Array, gradient: Array, *state: Array
+    ) -> None:
         if self._rule.kind == "sgd":
             parameter -= lr * gradient
         else:

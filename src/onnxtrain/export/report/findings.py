@@ -1,5 +1,6 @@
 """What the deployed model does with a few rows, on the stock runtime."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from onnxtrain.graph import mapping
 from onnxtrain.runtime.session import shrink_arena
 from onnxtrain.units import show_bytes
 
-ANSWER_TOKENS = 64
+ANSWER_TOKENS, MOST_SCORED = 64, 2000
 _BYTES_PER_BYTE, _WORKING_BYTES = 1.4, 150 * 10**6
 """What the stock runtime takes for a model's files, and beyond them."""
 
@@ -25,11 +26,11 @@ class Findings:
     """Why there are none."""
 
 
-def no_room_for(model: Path, limit: int | None) -> Findings | None:
-    """Findings that say so, if the stock runtime would not fit the model's folder in memory."""
+def no_room_for(files: Iterable[Path], limit: int | None) -> Findings | None:
+    """Findings that say so, if the stock runtime would not fit a model's files in memory."""
     shrink_arena()
     mapping.release()
-    stored = sum(file.stat().st_size for file in model.iterdir())
+    stored = sum(file.stat().st_size for file in files)
     need, held = _BYTES_PER_BYTE * stored + _WORKING_BYTES, machine.resident_bytes()
     if held + need <= (limit or held + machine.free_bytes()):
         return None
