@@ -29,6 +29,8 @@ inline constexpr ort::Type kTypeOf<int8_t> = ort::kInt8;
 template <>
 inline constexpr ort::Type kTypeOf<int16_t> = ort::kInt16;
 template <>
+inline constexpr ort::Type kTypeOf<int32_t> = ort::kInt32;
+template <>
 inline constexpr ort::Type kTypeOf<int64_t> = ort::kInt64;
 
 struct Tensor {

@@ -32,6 +32,7 @@ Operator operators[] = {
     {"SwiGLUGradient", swiglu_gradient, 3, 2},
     {"Activation", activation, 2, 1},
     {"ActivationGradient", activation_gradient, 3, 2},
+    {"SeededDropout", seeded_dropout, 2, 1},
     {"Norm", norm, 3, 1},
     {"NormGradient", norm_gradient, 3, 3},
     {"NarrowToInt8", narrow_to_int8, 1, 2, ort::kInt8},

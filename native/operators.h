@@ -19,6 +19,7 @@ Error swiglu(const Call& call);
 Error swiglu_gradient(const Call& call);
 Error activation(const Call& call);
 Error activation_gradient(const Call& call);
+Error seeded_dropout(const Call& call);
 Error norm(const Call& call);
 Error norm_gradient(const Call& call);
 Error narrow_to_int8(const Call& call);

@@ -9,7 +9,15 @@ namespace ort {
 
 constexpr uint32_t kVersion = 17;
 constexpr int kInvalidArgument = 2, kOptional = 1, kArenaAllocator = 1;
-enum Type : int { kAnyType = 0, kFloat = 1, kUint8 = 2, kInt8 = 3, kInt16 = 5, kInt64 = 7 };
+enum Type : int {
+  kAnyType = 0,
+  kFloat = 1,
+  kUint8 = 2,
+  kInt8 = 3,
+  kInt16 = 5,
+  kInt32 = 6,
+  kInt64 = 7
+};
 
 struct Status;
 struct Value;

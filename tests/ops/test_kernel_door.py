@@ -40,6 +40,7 @@ EXPERTS = calls.expert_linear(_DRAW, 3, 4, 40, 5, bits=4, zeros="packed").having
 FLOAT_EXPERTS = calls.expert_linear(_DRAW, 3, 4, 6, 5, sums=1, transB=0).having(bias=floats(4, 5))
 SWIGLU, D_SWIGLU = (calls.swiglu(_DRAW, (3,), 5, d, limit=2.0) for d in (0, 1))
 VALID += [CONV, DELTA, WITH_STATE, D_DELTA, D_WITH_STATE, EXPERTS, FLOAT_EXPERTS, SWIGLU, D_SWIGLU]
+VALID += [DROPOUT := calls.dropout(_DRAW, (3, 5), 7, 0.5)]
 
 # What an error calls an input, where that is not its name.
 WORDS = {
@@ -148,6 +149,8 @@ WRONG = {
     "does not exist": [spoilt(EXPERTS, "chosen", (2, 1), each) for each in (-1, 4, 2**32)],
     "rows of all the experts": [EXPERTS.having(N=40, K=32, zeros=None)],
     "fit the matrix": [FLOAT_EXPERTS.having(sums=0), FLOAT_EXPERTS.having(transB=1)],
+    "the ratio must be": [DROPOUT.having(ratio=each) for each in (-0.1, 1.0, float("nan"))],
+    "the seed must be": [DROPOUT.having(seed=np.int32([]))],
     "with pairs": [call.having(x=floats(3, 9)) for call in (SWIGLU, D_SWIGLU)],
     "does not broadcast": [call.having(bias=floats(2, 1, 1, 2)) for call in (DENSE, D_DENSE)],
     "dy must be": [

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernel_checks.calls import NOT_FINITE, Draws, activation, narrow, norm, spoilt, widen
+from kernel_checks.calls import NOT_FINITE, Draws, activation, dropout, narrow, norm, spoilt, widen
 from kernel_checks.running import (
     LIBRARIES,
     assert_close,
@@ -49,6 +49,12 @@ def test_activation_keeps_what_is_not_finite(gradient, curve):
     call = spoilt(activation(Draws(0), (19,), True, gradient, **curve), "x", [0, 9, 18], NOT_FINITE)
     for outputs in on_each_set(call):
         assert all(list(np.flatnonzero(~np.isfinite(y))) == [0, 9, 18] for y in outputs)
+
+
+@pytest.mark.parametrize(("seed", "ratio"), [(0, 0.1), (-(2**31), 0.9), (123456789, 0.0)])
+@pytest.mark.parametrize("shape", [(0, 5), (7,), (2, 3, 17), (3, 11003)], ids=str)
+def test_dropout(shape, seed, ratio):
+    assert_like_expansion(dropout(Draws(shape), shape, seed, ratio))
 
 
 @pytest.mark.parametrize("gradients", [0, 1, 3])

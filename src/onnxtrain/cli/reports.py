@@ -102,7 +102,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     needs = {
         "time, from a short trial": f"about {show_seconds(plan['estimated_seconds'])}"
         + ", unless it stops early" * bool(settings["patience"]),
-        "disk": f"up to {show_bytes(plan['disk_bytes'])}",
+        "disk": f"about {show_bytes(plan['disk_bytes'])}",
     }
     _table(needs, "  ")
     weights = plan["trainable"]

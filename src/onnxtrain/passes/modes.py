@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import known
-from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.expression import Builder, Node, Tensor
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.graph.walk import MICROSOFT, before_copies
+from onnxtrain.graph.walk import before_copies
+from onnxtrain.ops.dropout import SEEDED_DROPOUT, dropped
 
 SEEDS = "dropout/seeds"
 """An input of a training graph, with a number for each Dropout that decides its mask."""
@@ -51,9 +52,13 @@ def for_training(model: ir.Model, statistics: set[str]) -> tuple[int, dict[str, 
     graph, opset = model.graph, editing.opset_of(model)
     dropouts = [node for node in graph if _drops(node)]
     if dropouts:
-        graph.inputs.append(seeds := ir.val(SEEDS, ir.DataType.INT32, [len(dropouts)]))
-    for index, node in enumerate(dropouts):
-        editing.rewrite(node, functools.partial(_seeded_dropout, seeds=seeds, index=index), opset)
+        seeds = Builder(opset).input(SEEDS, ir.DataType.INT32, len(dropouts))
+        graph.inputs.append(seeds.value)
+        # All at the start, so that like layers stay alike, and share their sessions.
+        own = [seeds.slice(0, index, index + 1).value for index in range(len(dropouts))]
+        editing.insert(seeds.builder.nodes, graph, before=graph[0])
+        for node, seed in zip(dropouts, own, strict=True):
+            editing.rewrite(node, functools.partial(_seeded_dropout, seed=seed), opset)
     updates: dict[str, ir.Value] = {}
     for node in graph:
         stored = [value for value in node.inputs[3:5] if value and value.name in statistics]
@@ -85,17 +90,13 @@ def _drops(node: ir.Node) -> bool:
     return node.op_type == "Dropout" and mode is None and not never
 
 
-def _seeded_dropout(node: Node, seeds: ir.Value, index: int) -> list[Tensor]:
-    # A hash of each element's place, rather than the runtime's generator: the mask is then the
-    # same when a stage is recomputed or a run is resumed.
-    x, int32 = node.input(0), ir.DataType.INT32
-    ratio = (node.optional(1) or x.like(0.5)).cast(x.dtype)
-    places = node.builder.arange(x.shape.reduce("ReduceProd", 0)).cast(int32)
-    keys = places.op("BitwiseXor", Tensor(node.builder, seeds).slice(0, index, index + 1))
-    hashes = keys.op(f"{MICROSOFT}.MurmurHash3", positive=0)
-    hashes.value.type = ir.TensorType(int32)
-    mask = (hashes.cast(x.dtype) >= (ratio - 0.5) * 2.0**32).reshape(x.shape)
-    return [mask.where(x / (1 - ratio), 0), mask]
+def _seeded_dropout(node: Node, seed: ir.Value) -> list[Tensor]:
+    x, own = node.input(0), Tensor(node.builder, seed)
+    ratio = node.optional(1) or x.like(0.5)
+    has_mask = any(value.uses() or value.is_graph_output() for value in node.source.outputs[1:])
+    if has_mask or ratio.known is None or not 0 <= ratio.known.item() < 1:
+        return dropped(x, own, ratio.cast(x.dtype))
+    return [x.op(SEEDED_DROPOUT, own, ratio=float(ratio.known.item()))]
 
 
 def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -177,6 +177,12 @@ def swiglu(draw, rows, width, gradient, **attributes):
     return Call("SwiGLUGradient", inputs, attributes, ("dx", "dfactors"))
 
 
+def dropout(draw, shape, seed, ratio):
+    return Call(
+        "SeededDropout", {"x": draw.normal(*shape), "seed": np.int32([seed])}, {"ratio": ratio}
+    )
+
+
 def activation(draw, shape, gated, gradient=False, **attributes):
     inputs = {"x": 3 * draw.normal(*shape), "factor": draw.normal(*shape) if gated else None}
     if not gradient:

@@ -3,6 +3,7 @@
 from onnxtrain.autodiff.registry import Gradients, UnsupportedError, formula, gradient
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.traits import Trait, declare
+from onnxtrain.ops.dropout import SEEDED_DROPOUT
 
 declare("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform", traits=Trait.RANDOM)
 declare("RandomNormalLike", "RandomUniformLike", traits=Trait.RANDOM)
@@ -28,3 +29,8 @@ def dropout(node: Node, dy: Tensor) -> Gradients:
     # The ratio also decides the mask, but only through steps.
     dratio = ratio and training.where((dy * node.output).op("ReduceSum", keepdims=0) / kept, 0)
     return dy * node.outputs[1].cast(dy.dtype) / kept, ratio and dratio and dratio.cast(ratio.dtype)
+
+
+@gradient(SEEDED_DROPOUT, traits=Trait.CHEAP | Trait.TOLERANT | Trait.LINEAR)
+def seeded_dropout(node: Node, dy: Tensor) -> Gradients:
+    return dy.op(SEEDED_DROPOUT, node.input(1), **node.attributes)
