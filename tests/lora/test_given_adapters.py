@@ -102,6 +102,7 @@ def test_dropouts_gradient_is_that_of_its_own_masks(built, with_and_without_kern
     lora = RunLoRA(rank=LORA.rank, alpha=LORA.alpha, dropout=0.3)
     model, plain = (randomise(open_model(built(), (), each)) for each in (lora, LORA))
     rows = make_rows()
+    assert model.padded_because is None
     assert model.total_loss(rows) == pytest.approx(plain.total_loss(rows), rel=1e-6)
     assert model.accumulate(rows) != pytest.approx(plain.accumulate(rows), rel=1e-4)
     direction = {name: each.copy() for name, each in model.gradients.items()}

@@ -133,8 +133,6 @@ def drop_padding(
 
 def acts_on_features(node: ir.Node, changing: Container[ir.Value]) -> bool:
     """Whether the node treats tokens alone and alike, if what changes is `[rows, length, n]`."""
-    if node.op_type == "Dropout":
-        return not any(value in changing for value in node.inputs[1:])
     return operator_of(node) not in ("Reshape", DYNAMIC_MATMUL) and _keeps_to_token(
         node, changing, 3
     )
@@ -231,6 +229,8 @@ def _runs_flat(node: ir.Node, changing: set[ir.Value], batch: Dims) -> bool:
 
 
 def _keeps_to_token(node: ir.Node, changing: Container[ir.Value], rank: int) -> bool:
+    if node.op_type == "Dropout":
+        return not any(value in changing for value in node.inputs[1:])
     fixed = [dims_of(value) for value in reads(node) if value not in changing]
     if (node.op_type == "Reshape" or has(node, Trait.LAYER)) and node.inputs[1] in changing:
         return False
