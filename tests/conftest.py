@@ -14,7 +14,7 @@ import onnxtrain.runtime.mode  # noqa: F401 (It registers the last rules.)
 from onnxtrain.autodiff.registry import RULES
 from onnxtrain.cli.main import main
 from onnxtrain.graph.libraries import RULED
-from onnxtrain.tasks import causal_lm
+from onnxtrain.tasks import decoder_task
 
 logging.disable(logging.INFO)  # The builder logs every node that it quantizes.
 
@@ -46,7 +46,7 @@ def no_fall_back(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_second_tokenizer(monkeypatch):
     """Comparing with genai's takes a process for each run."""
-    monkeypatch.setattr(causal_lm, "genai_tokens", SimpleNamespace(difference=lambda *_: None))
+    monkeypatch.setattr(decoder_task, "genai_tokens", SimpleNamespace(difference=lambda *_: None))
 
 
 @pytest.fixture

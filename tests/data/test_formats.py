@@ -22,7 +22,7 @@ from onnxtrain.data.records import LONGEST_ROW
 from onnxtrain.data.templates import Template
 from onnxtrain.data.tokenizer import Tokenizer
 from onnxtrain.models import genai_tokens
-from onnxtrain.tasks import causal_lm
+from onnxtrain.tasks import decoder_task
 
 TEXTS = [("be red", 'café, "red"', "blue;\ngreen"), ("be blue", "what is {red}", "[red]")]
 ROLES, SPEAKERS = ("system", "user", "assistant"), ("system", "human", "gpt")
@@ -262,7 +262,7 @@ def test_the_export_stops_where_it_was_taught_to(built, finetune, cli, tmp_path)
 
 
 def test_tokens_that_genai_would_not_feed_are_reported(built, finetune, tmp_path, monkeypatch):
-    monkeypatch.setattr(causal_lm, "genai_tokens", genai_tokens)
+    monkeypatch.setattr(decoder_task, "genai_tokens", genai_tokens)
     assert "genai" not in finetune("--dry-run").err
     base = shutil.copytree(built(), tmp_path / "base")
     saved = json.loads((base / "tokenizer.json").read_text())

@@ -183,15 +183,27 @@ def test_a_named_encoding_is_used(read):
     ("content", "message"),
     [
         ("where is it,question\ngreat stuff,review\n", "header"),
-        ("premise,hypothesis,label\nred,blue,a\n", "pairs"),
+        ("text,passage,label\nred,blue,a\n", "--pair-column"),
         ("text,label\nred,0.25\nblue,1\n", "a score"),
-        ("text,label\nred,\"['a', 'b']\"\n", "several labels"),
+        ('text,label\nred,"[a, b]"\n', "a list of another form"),
         ("text,label\nred,a\nblue,b\ngreen,a|b\n", "several labels"),
     ],
 )
-def test_what_is_not_one_text_with_one_class_is_refused(read, content, message):
+def test_what_leaves_doubt_is_refused(read, content, message):
     with pytest.raises(OnnxTrainError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("cell", ["['a', 'b c']", '["a","b c"]', "['a' 'b c']", "('a', 'b c')"])
+def test_a_cell_may_hold_a_list_of_labels(read, cell):
+    rows = [("red", cell), ("blue", "[]"), ("green", "a")]
+    assert [label for _, label in read(table(rows=rows))] == [("a", "b c"), (), "a"]
+
+
+def test_lists_of_zeros_and_ones_are_switches(read):
+    rows = [("red", "[1, 0, 1]"), ("blue", "[0. 0. 0.]")]
+    assert [label for _, label in read(table(rows=rows))] == [("0", "2"), ()]
+    assert "a 0 or 1 for 3 classes" in read.notices
 
 
 def test_a_column_that_is_not_read_is_counted(read):

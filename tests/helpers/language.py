@@ -65,7 +65,7 @@ class Trained:
 
     def accumulate(self, rows, smoothing=0.0):
         self.task.recipe = dataclasses.replace(self.task.recipe, label_smoothing=smoothing)
-        return self.strategy.accumulate(rows, 0)
+        return self.strategy.accumulate(rows, 0)["loss"]
 
     def total_loss(self, rows):
         return self.strategy.score(rows)[0]

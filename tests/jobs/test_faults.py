@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import dataclasses
 import errno
 import io
 import itertools
@@ -183,8 +184,9 @@ def test_the_clock_takes_checkpoints_and_old_ones_go(finetune, tmp_path, monkeyp
 def test_a_gradient_that_is_not_finite_changes_nothing(finetune, built, tmp_path, monkeypatch):
     before, run = stored_bytes(built()), Strategy._run
 
-    def spoiled(strategy, rows, weight, seed):
-        return run(strategy, rows, np.nan if weight and seed == 2 else weight, seed)
+    def spoiled(strategy, rows, work):
+        is_spoiled = work.weight and work.seed == 2
+        return run(strategy, rows, dataclasses.replace(work, weight=np.nan) if is_spoiled else work)
 
     finetune(*OPTIONS, output="whole")
     with monkeypatch.context() as patch:

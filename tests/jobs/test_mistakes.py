@@ -24,10 +24,10 @@ CONSTANT = "--steps", 4, "--schedule", "constant", "--resume"
 def during_step(number, act, monkeypatch):
     run = Strategy._run
 
-    def watched(strategy, rows, weight, seed):
-        if weight and seed == number - 1:
+    def watched(strategy, rows, work):
+        if work.weight and work.seed == number - 1:
             act()
-        return run(strategy, rows, weight, seed)
+        return run(strategy, rows, work)
 
     monkeypatch.setattr(Strategy, "_run", watched)
 

@@ -240,6 +240,6 @@ def test_dropout_runs_packed_and_only_in_training(bert, task, tmp_path):
 def test_slices_are_few_and_within_the_budget(lengths, budget, sizes, bert):
     encoder = Encoder(ModelFolder.at(bert))
     slices = encoder.micro_batches(
-        [np.ones(length, np.int64) for length in lengths], budget, unpadded=True
+        [Example(np.ones(length, np.int64)) for length in lengths], budget, unpadded=True
     )
     assert [len(places) for places, _ in slices] == sizes

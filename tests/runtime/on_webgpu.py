@@ -17,6 +17,7 @@ from onnxtrain import LoRA, Module
 from onnxtrain.partition import stages
 from onnxtrain.runtime import devices, weights
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.training.step import Pass
 from tests.partition.test_split import decoder_inputs
 
 
@@ -137,7 +138,7 @@ def test_real_fp16_needs_its_loss_scale(built):
     def gradients(each):
         for array in each.gradients.values():
             array.fill(0)
-        each.strategy._run(make_rows(), weight, 0)
+        each.strategy._run(make_rows(), Pass(True, lambda *_: None, weight=weight))
         return each.gradients
 
     assert 1e-4 < worst_error(gradients(model), gradients(exact)) < 2e-2

@@ -16,6 +16,7 @@ from onnxtrain.cli.options import (
     Encoding,
     LabelColumn,
     LoraTargets,
+    PairColumn,
     PromptColumn,
     Rank,
     SkipBadRows,
@@ -35,8 +36,8 @@ def finetune(
         str | None,
         Option(
             metavar="ROWS",
-            help="A file of JSON, JSONL, CSV, TSV, text or Parquet; a folder; a 'pattern*'; "
-            "or a Hub dataset.",
+            help="A file of JSON, JSONL, CSV, TSV, CoNLL, text or Parquet; a folder of those or "
+            "of images; a 'pattern*'; or a Hub dataset.",
         ),
     ] = None,
     output: Annotated[
@@ -57,10 +58,12 @@ def finetune(
         Option(metavar="FILE|none", help="Rows to validate on. Default: a small part of the data."),
     ] = None,
     task: Annotated[
-        str | None, Option(metavar="|".join(TASKS), help="Default: what the model is made for.")
+        str | None,
+        Option(metavar="NAME", help=f"{', '.join(TASKS)}. Default: by the model and the rows."),
     ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    pair_column: PairColumn = None,
     prompt_column: PromptColumn = None,
     completion_column: CompletionColumn = None,
     chat_template: Annotated[
@@ -69,8 +72,16 @@ def finetune(
     encoding: Encoding = None,
     skip_bad_rows: SkipBadRows = False,
     max_length: Annotated[
-        int | None, Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 to classify.")
+        int | None,
+        Option(min=2, help="Tokens kept of a row. Default: 2048, or 512 for an encoder."),
     ] = None,
+    image_size: Annotated[
+        int | None, Option(min=1, help="The side of the square that an image becomes.")
+    ] = None,
+    image_mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Of pixels from 0 to 1. Default: the model's.")
+    ] = None,
+    image_std: Annotated[str | None, Option(metavar="R,G,B", help="Their deviation.")] = None,
     train: Train = None,
     lora_targets: LoraTargets = None,
     rank: Rank = Settings.rank,
@@ -93,8 +104,11 @@ def finetune(
     label_smoothing: Annotated[
         float, Option(help="The fraction of each target spread over all tokens.")
     ] = Settings.label_smoothing,
+    beta: Annotated[
+        float | None, Option(help="How near the base model DPO stays. Default: 0.1.")
+    ] = None,
     batch_size: Annotated[
-        int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 to classify.")
+        int | None, Option(min=1, help="Rows for each update. Default: 8, or 32 for an encoder.")
     ] = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Keep the file's order.")] = False,
     seed: Annotated[int, Option(min=0, help="Seeds order, hold-out and LoRA.")] = Settings.seed,

@@ -22,6 +22,7 @@ Scored = Annotated[
 ]
 TextColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the text.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or key of the label.")]
+PairColumn = Annotated[str | None, Option(metavar="NAME", help="That of a pair's second text.")]
 PromptColumn = Annotated[str | None, Option(metavar="NAME", help="That of the question.")]
 CompletionColumn = Annotated[str | None, Option(metavar="NAME", help="That of the answer.")]
 System = Annotated[str | None, Option(help="A system prompt.")]

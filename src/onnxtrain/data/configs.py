@@ -41,6 +41,9 @@ class _Transformers(TypedDict, total=False):
     n_head: int
     max_position_embeddings: int | None
     n_positions: int | None
+    type_vocab_size: int | None
+    problem_type: str | None
+    finetuning_task: str | None
 
 
 class _Generation(TypedDict, total=False):
@@ -58,7 +61,12 @@ class _Tokenizer(TypedDict, total=False):
     truncation_side: Literal["left", "right"]
 
 
+class _Sentences(TypedDict, total=False):
+    max_seq_length: _Size
+
+
 _SHAPES = {
+    "sentence_bert_config.json": _Sentences,
     "genai_config.json": _Genai,
     "config.json": _Transformers,
     "generation_config.json": _Generation,

@@ -13,7 +13,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from onnxtrain.data.batches import hold_out
-from onnxtrain.data.sources import Split, files_of, is_pattern
+from onnxtrain.data.sources import Split
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
 from onnxtrain.observer import Observer
@@ -34,11 +34,15 @@ class Reading:
     seed: int
     text_column: str | None
     label_column: str | None
+    pair_column: str | None
     prompt_column: str | None
     completion_column: str | None
     encoding: str | None
     skip_bad_rows: bool
     max_length: int
+    image_size: int | None
+    image_mean: str | None
+    image_std: str | None
     today: datetime.date
     """The date that chat templates see."""
 
@@ -85,15 +89,16 @@ class Selection(Generic[Item]):
 
 
 class Corpus(Generic[Item]):
-    """Reads a run's files on first use."""
+    """Reads a run's files on first use. `find` gives a path's files for a split, if it has any."""
 
     def __init__(
         self,
         reading: Reading,
         read: Callable[[list[Path], Progress], Stored[Item]],
+        find: Callable[[Path, Split], list[Path]],
         observer: Observer,
     ) -> None:
-        self._reading, self._read, self._observer = reading, read, observer
+        self._reading, self._read, self._find, self._observer = reading, read, find, observer
 
     @property
     def train(self) -> Selection[Item]:
@@ -121,13 +126,13 @@ class Corpus(Generic[Item]):
     def read(self, path: Path, *splits: Split) -> Selection[Item]:
         """From a folder, the first of the splits that it has. The default is for scoring."""
         splits = splits or ("test", "valid")
-        files = next(filter(None, (files_of(path, split) for split in splits)), None)
+        files = next(filter(None, (self._find(path, split) for split in splits)), None)
         if files is None:
             raise OnnxTrainError(
                 f"{path} has no file named like {splits[0]}.jsonl or {splits[0]}.csv. "
                 "Rename one, or give its path."
             )
-        if path.is_dir() or is_pattern(path):
+        if files != [path]:
             self._observer.notify(f"Reading {listing(map(str, files), 3)}.")
         dataset = self._read(files, self._progress())
         for notice in dataset.notices:
@@ -148,7 +153,8 @@ class Corpus(Generic[Item]):
 
     @property
     def _has_own_validation(self) -> bool:
-        return (data := Path(self._reading.data)).is_dir() and bool(files_of(data, "valid"))
+        data = Path(self._reading.data)
+        return data.is_dir() and self._find(data, "valid") not in ([], [data])
 
     @functools.cached_property
     def _split(self) -> tuple[Selection[Item], Selection[Item]]:

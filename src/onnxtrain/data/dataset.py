@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
+from tokenizers import Encoding
 
 from onnxtrain.data.corpus import Progress, Reading
 from onnxtrain.data.examples import Mapped, draft_of
-from onnxtrain.data.records import BadRowError, SkippedRowError, is_filled
+from onnxtrain.data.records import BadRowError, Columns, SkippedRowError, is_filled
 from onnxtrain.data.store import Store
 from onnxtrain.data.tokenizer import Draft, Row, Tokenizer
 from onnxtrain.graph.storage import Array
@@ -18,7 +18,9 @@ _SAMPLES, _LONGEST_SAMPLE = 32, 4000
 _MEDIA = ("image", "images", "video", "videos")
 
 
-class Dataset(Store[Draft]):
+class Drafts(Store[list[Draft]]):
+    """Each row is one or more sequences, some of whose tokens are supervised."""
+
     def __init__(
         self,
         files: Sequence[Path],
@@ -37,21 +39,39 @@ class Dataset(Store[Draft]):
         self.samples: list[str] = []
         """The first rows' texts."""
         self._mapped = Mapped.of(reading)
-        self._fill(tokenizer.backend, self._mapped.columns, is_language=True)
+        self._fill(tokenizer.backend, self._columns(), is_language=True)
 
-    def __getitem__(self, index: int) -> Row:
-        ids, supervised = np.divmod(self._read(index), 2)
-        return Row(ids, supervised.astype(bool))
+    def _columns(self) -> Columns:
+        return self._mapped.columns
 
-    def _parse(self, fields: dict[str, Any], line: int) -> tuple[str, Draft]:
+    def _drafts(self, fields: dict[str, Any]) -> list[Draft]:
+        return [draft_of(fields, self._tokenizer, self._mapped)]
+
+    def _sequences(self, index: int) -> list[Row]:
+        return [Row(numbers // 2, numbers % 2 == 1) for numbers in self._read(index)]
+
+    def _parse(self, fields: dict[str, Any], line: int) -> tuple[list[str], list[Draft]]:
         if media := [key for key in self._refused if is_filled(fields.get(key))]:
             raise BadRowError(f'it has "{media[0]}", and only text trains. Remove it')
-        draft = draft_of(fields, self._tokenizer, self._mapped)
-        return draft.text, draft
+        drafts = self._drafts(fields)
+        return [draft.text for draft in drafts], drafts
 
-    def _numbers(self, parsed: Draft, encoding: tokenizers.Encoding, line: int) -> Array:
-        (row, stops), most = self._tokenizer.row(parsed, encoding), self._reading.max_length
-        first = int(row.supervised.argmax()) if len(row.ids) else 0
+    def _numbers(self, parsed: list[Draft], encodings: list[Encoding], line: int) -> list[Array]:
+        most = self._reading.max_length
+        rows, stops = zip(*map(self._tokenizer.row, parsed, encodings), strict=True)
+        for row in rows:
+            self._require_learnable(row)
+        if any(len(row.ids) > most for row in rows):
+            self._tally.count_truncated(line, most)
+        for note in {note for draft in parsed for note in draft.rendered.notes}:
+            self._tally.count(line, note)
+        if len(self.samples) < _SAMPLES:
+            self.samples.append(parsed[0].text[:_LONGEST_SAMPLE])
+        self.stop_ids.update(*stops)
+        return [np.asarray((row.ids * 2 + row.supervised)[:most]) for row in rows]
+
+    def _require_learnable(self, row: Row) -> None:
+        first, most = int(row.supervised.argmax()) if len(row.ids) else 0, self._reading.max_length
         if not first:
             raise BadRowError(
                 "no token follows the first, so there is nothing to learn. Lengthen it"
@@ -65,11 +85,8 @@ class Dataset(Store[Draft]):
             raise SkippedRowError(
                 f"skipped, with no answer in the first {most} tokens; raise --max-length"
             )
-        if len(row.ids) > most:
-            self._count_truncated(line, most)
-        for note in set(parsed.rendered.notes):
-            self._count(line, note)
-        if len(self.samples) < _SAMPLES:
-            self.samples.append(parsed.text[:_LONGEST_SAMPLE])
-        self.stop_ids.update(stops)
-        return np.asarray((row.ids * 2 + row.supervised)[:most])
+
+
+class Dataset(Drafts):
+    def __getitem__(self, index: int) -> Row:
+        return self._sequences(index)[0]

@@ -10,7 +10,15 @@ from onnxtrain.data.chat import Conversation
 from onnxtrain.data.conversations import unpacked
 from onnxtrain.data.corpus import Reading
 from onnxtrain.data.marks import REASONING_KEYS
-from onnxtrain.data.records import BadRowError, Columns, SkippedRowError, is_filled, take_text, tidy
+from onnxtrain.data.records import (
+    BadRowError,
+    Columns,
+    SkippedRowError,
+    column_in,
+    is_filled,
+    take_text,
+    tidy,
+)
 from onnxtrain.data.tokenizer import Draft, Tokenizer
 from onnxtrain.errors import listing
 
@@ -22,10 +30,10 @@ _PAIRS_WITHOUT_TEXT = {
     "problem": ("solution",),
     "input": ("output",),
 }
-_ALL_PAIRS = _PAIRS | _PAIRS_WITHOUT_TEXT
+ALL_PAIRS = _PAIRS | _PAIRS_WITHOUT_TEXT
 _VERDICTS = ("label", "kto_tag")
 _PACKED_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
-_ANSWERS = list(dict.fromkeys(name for names in _ALL_PAIRS.values() for name in names))
+_ANSWERS = list(dict.fromkeys(name for names in ALL_PAIRS.values() for name in names))
 _FLAGS = "--prompt-column and --completion-column, or --text-column"
 
 
@@ -44,7 +52,7 @@ class Mapped:
 
     @property
     def columns(self) -> Columns:
-        usual = [self.prompt, self.completion, *_TURNS, *_ALL_PAIRS, *_ANSWERS, "text"]
+        usual = [self.prompt, self.completion, *_TURNS, *ALL_PAIRS, *_ANSWERS, "text"]
         return Columns([self.text] if self.text else usual, _FLAGS)
 
 
@@ -56,13 +64,13 @@ def draft_of(fields: dict[str, Any], tokenizer: Tokenizer, mapped: Mapped) -> Dr
     turns = next(filter(present.__contains__, _TURNS), None)
     named = {*filter(None, (mapped.prompt, mapped.completion))}
     if named and (not turns or not named.isdisjoint(fields)):
-        asked = mapped.prompt or _first_of([*_ALL_PAIRS, "text"], fields, named)
+        asked = mapped.prompt or _first_of([*ALL_PAIRS, "text"], fields, named)
         answered = mapped.completion or _first_of([*_ANSWERS, "text"], fields, named)
         return _exchange(fields, asked, answered, tokenizer, gap="")
     if turns:
         _take_verdict(fields)
         return _conversation(conversations.turns_of(fields.pop(turns), turns), fields, tokenizer)
-    known = _PAIRS if "text" in present else _ALL_PAIRS
+    known = _PAIRS if "text" in present else ALL_PAIRS
     pairs = [(asked, answer) for asked, answers in known.items() for answer in answers]
     whole = [pair for pair in pairs if present.issuperset(pair)]
     halves = [] if "text" in present else [p for p in pairs if present.intersection(p)]
@@ -79,11 +87,11 @@ def draft_of(fields: dict[str, Any], tokenizer: Tokenizer, mapped: Mapped) -> Dr
 
 def question_of(fields: dict[str, Any], tokenizer: Tokenizer, mapped: Mapped) -> Conversation:
     """The turns that a row wants answered: all but a last answer."""
-    usual = next(filter(fields.get, [*_TURNS, *_ALL_PAIRS, "text"]), "prompt")
+    usual = next(filter(fields.get, [*_TURNS, *ALL_PAIRS, "text"]), "prompt")
     own = mapped.prompt or mapped.text
     key = own if own and (own in fields or usual not in _TURNS) else usual
-    _require_column(fields, key, "--prompt-column")
-    if key in _TURNS or _holds_turns(fields[key]):
+    column_in(fields, [key], "--prompt-column")
+    if key in _TURNS or holds_turns(fields[key]):
         turns = conversations.turns_of(fields[key], key)
     else:
         fields.pop(mapped.completion or "", None)
@@ -106,14 +114,6 @@ def _gap_after(asked: str) -> str:
     return "" if asked in ("prompt", "text") else "\n\n"
 
 
-def _require_column(fields: Collection[str], key: str, flag: str) -> None:
-    if key not in fields:
-        raise BadRowError(
-            f'"{key}" is missing, and the row has {listing(fields, 12) or "nothing"}. '
-            f"Add it, or name the right column with {flag}"
-        )
-
-
 def _take_verdict(fields: dict[str, Any], *texts: str) -> None:
     """Unpaired preference data, as for KTO, labels the answers that must not be given."""
     for key in [key for key in _VERDICTS if key in fields and key not in texts]:
@@ -132,10 +132,10 @@ def _take_verdict(fields: dict[str, Any], *texts: str) -> None:
 def _exchange(
     fields: dict[str, Any], asked: str, answered: str, tokenizer: Tokenizer, gap: str
 ) -> Draft:
-    _require_column(fields, asked, "--prompt-column")
-    _require_column(fields, answered, "--completion-column")
+    column_in(fields, [asked], "--prompt-column")
+    column_in(fields, [answered], "--completion-column")
     _take_verdict(fields, asked, answered)
-    if _holds_turns(fields[asked]) or _holds_turns(fields[answered]):
+    if holds_turns(fields[asked]) or holds_turns(fields[answered]):
         before, after = _side(fields, asked, "user"), _side(fields, answered, "assistant")
         learns = [False] * len(before.learns) + after.learns
         return _conversation(
@@ -150,14 +150,14 @@ def _exchange(
     return _conversation(turns, fields, tokenizer)
 
 
-def _holds_turns(value: Any) -> bool:
+def holds_turns(value: Any) -> bool:
     if isinstance(value, list):
         return all(isinstance(each, dict) for each in value)
     return isinstance(value, str) and bool(_PACKED_TURNS.match(value))
 
 
 def _side(fields: dict[str, Any], key: str, role: str) -> Conversation:
-    if _holds_turns(fields.get(key)):
+    if holds_turns(fields.get(key)):
         return conversations.turns_of(fields.pop(key), key)
     return Conversation([{"role": role, "content": take_text(fields, key)}], [role == "assistant"])
 

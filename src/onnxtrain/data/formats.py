@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from onnxtrain.data import tables
+from onnxtrain.data import conll, tables
 from onnxtrain.data.encodings import encoding_of, open_text
 from onnxtrain.data.json_stream import json_rows
 from onnxtrain.data.parquet import parquet_rows
@@ -17,7 +17,7 @@ from onnxtrain.data.records import LONGEST_ROW, TOO_LONG, Columns, Record, decod
 from onnxtrain.errors import OnnxTrainError
 
 _JSON, _TABLES, _PROSE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".text", ".md")
-SUFFIXES = {*_JSON, *_TABLES, *_PROSE, ".parquet"}
+SUFFIXES = {*_JSON, *_TABLES, *_PROSE, *conll.SUFFIXES, ".parquet"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the file",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
@@ -62,7 +62,9 @@ def _text_rows(
         with opened() as file:
             yield from _lines(path, file)
 
-    suffix = path.suffix.lower()
+    if (suffix := path.suffix.lower()) in conll.SUFFIXES:
+        yield from conll.sentences(lines())
+        return
     with opened() as file:
         peeked = file.read(_PEEK)
         start = peeked.lstrip("\ufeff \t\r\n")
@@ -74,6 +76,8 @@ def _text_rows(
     )
     if suffix in _JSON or not start or (suffix not in _TABLES and re.match(r'\{\s*"', start)):
         yield from (Record(n, functools.partial(parse_json, text.strip())) for n, text in filled)
+    elif columns.tagged and suffix != ".csv" and not tables.has_clear_header(lines, columns):
+        yield from conll.sentences(lines())
     elif prose and suffix in _PROSE and not tables.has_clear_header(lines, columns):
         notify(f"{path} is read as plain text, with a row for each line.")
         yield from (Record(n, functools.partial(_as_text, text)) for n, text in filled)

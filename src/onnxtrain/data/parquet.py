@@ -45,24 +45,35 @@ def parquet_rows(name: Path, path: Path) -> Iterator[Record]:
 
 
 def class_names(features: dict[str, Any]) -> dict[str, list[str]]:
-    """For each `ClassLabel` column, from the features of a Hugging Face dataset."""
-    return {
-        column: feature["names"]
+    """For each column of a `ClassLabel` or a list of them, from a Hugging Face dataset."""
+    items = {
+        column: feature.get("feature", feature)
         for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
+        if isinstance(feature, dict)
+    }
+    return {
+        column: item["names"]
+        for column, item in items.items()
+        if isinstance(item, dict) and item.get("_type") == "ClassLabel" and "names" in item
     }
 
 
 def restored(row: dict[str, Any], classes: dict[str, list[str]]) -> dict[str, Any]:
     """A row of an Arrow table, as it was before it went in."""
     row = {column: _without_nulls(value) for column, value in row.items()}
-    for column, names in classes.items():
-        if isinstance(number := row.get(column), int):
-            row[column] = None  # A row with no label has -1.
-            if 0 <= number < len(names):
-                row[column] = ClassName(names[number])
-                row[column].number = number
-    return row
+    return row | {key: _named(row[key], names) for key, names in classes.items() if key in row}
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_named(each, names) for each in value]
+    if not isinstance(value, int):
+        return value
+    if not 0 <= value < len(names):  # A row with no label has -1.
+        return None
+    name = ClassName(names[value])
+    name.number = value
+    return name
 
 
 def _without_nulls(value: Any) -> Any:

@@ -4,9 +4,11 @@ import ast
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+from onnxtrain.errors import listing
 
 LONGEST_ROW = 4_000_000
 """In characters: about a million tokens."""
@@ -30,13 +32,17 @@ class SkippedRowError(Exception):
 
 
 class Columns(frozenset[str]):
-    """The names that a reader looks for. `flags` are those with which a user gives others."""
+    """The names that a reader looks for. `flags` are those with which a user gives others.
+
+    If the rows are `tagged`, a file with no header is read as CoNLL.
+    """
 
     flags: str
+    tagged: bool
 
-    def __new__(cls, names: Iterable[str | None], flags: str) -> Self:
+    def __new__(cls, names: Iterable[str | None], flags: str, *, tagged: bool = False) -> Self:
         columns = super().__new__(cls, map(tidy, filter(None, names)))
-        columns.flags = flags
+        columns.flags, columns.tagged = flags, tagged
         return columns
 
 
@@ -75,6 +81,18 @@ def is_bookkeeping(key: str) -> bool:
 def is_filled(value: Any) -> bool:
     """Zero and false are values."""
     return value not in (None, "", [], {})
+
+
+def column_in(fields: Collection[str], names: Sequence[str], flag: str) -> str:
+    """The first of these names that the row has. With `flag`, a user gives another."""
+    for name in filter(fields.__contains__, names):
+        return name
+    raise BadRowError(
+        f'"{names[0]}" is missing, and the row has {listing(fields, 12) or "nothing"}. '
+        f"Add it, or name the right column with {flag}"
+        + ", or pass --task preference"
+        * ("rejected" in fields)
+    )
 
 
 def text_of(fields: dict[str, Any], key: str, *, blank: bool = False) -> str:

@@ -31,6 +31,10 @@ def files_of(path: Path, split: Split) -> list[Path]:
     return files
 
 
+def is_split(name: str, split: Split) -> bool:
+    return bool(re.fullmatch(rf"(?:{_SPLITS[split]})(?:[-_.]\d.*)?", name, re.IGNORECASE))
+
+
 def is_pattern(path: Path) -> bool:
     return not path.exists() and glob.escape(str(path)) != str(path)
 
@@ -89,8 +93,7 @@ def _matching(pattern: Path) -> list[Path]:
 
 
 def _for_split(files: Iterable[_AnyPath], split: Split, folder: PurePath) -> list[_AnyPath]:
-    named = re.compile(rf"(?:{_SPLITS[split]})(?:[-_.]\d.*)?", re.IGNORECASE)
-    found = sorted(f for f in files if f.suffix.lower() in SUFFIXES and named.fullmatch(f.stem))
+    found = sorted(f for f in files if f.suffix.lower() in SUFFIXES and is_split(f.stem, split))
     if len({(file.parent, file.suffix) for file in found}) > 1:
         names = listing(str(file.relative_to(folder)) for file in found)
         raise OnnxTrainError(f"{folder} has {names}, and it is not clear which to read. Name one.")

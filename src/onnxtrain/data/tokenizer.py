@@ -22,6 +22,8 @@ from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
 
 NAMED_TEMPLATES = "additional_chat_templates"
+Text = str | tuple[str, str] | list[str]
+"""One text, a pair, or a sentence's words."""
 _START, _END = operator.itemgetter(0), operator.itemgetter(1)
 
 
@@ -156,6 +158,14 @@ class Tokenizer:
         return self._chats["default"]
 
 
+def shared_tokens(first: Array, second: Array) -> int:
+    """How many at the start of two rows are computed once for both."""
+    length = min(len(first), len(second))
+    differs = np.flatnonzero(first[:length] != second[:length])
+    # A row's last token is never computed, so it cannot stand in for another row's.
+    return int(differs[0]) if differs.size else length - 1
+
+
 def load_backend(folder: Path) -> tokenizers.Tokenizer:
     """The folder's tokenizer, without any padding or truncation that it was saved with."""
     backend = _as_saved(folder)
@@ -190,10 +200,11 @@ def encodable(text: str) -> str:
 
 
 def encode(
-    backend: tokenizers.Tokenizer, texts: list[str], *, special: bool
+    backend: tokenizers.Tokenizer, texts: Sequence[Text], *, special: bool
 ) -> list[tokenizers.Encoding]:
+    in_words = any(isinstance(text, list) for text in texts[:1])
     try:
-        return list(backend.encode_batch(texts, add_special_tokens=special))
+        return list(backend.encode_batch(list(texts), in_words, add_special_tokens=special))
     except Exception as error:  # The library raises nothing narrower.
         raise OnnxTrainError(
             f"The model's tokenizer.json cannot encode a text ({error}). "

@@ -6,16 +6,16 @@ from typing import Any
 from onnxtrain.arrays import flat_runs
 from onnxtrain.distributed.ranks import Ranks, divide
 from onnxtrain.graph.storage import Array
+from onnxtrain.training.step import Pass
 
 
 class DataParallel(Ranks):
     def _counted(self) -> dict[str, Array]:
         return self.gradients if self.leads else {}
 
-    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
-        sums = super()._run(divide(rows, self.size)[self.rank], weight, seed)
-        if weight is not None:
-            # A sum and not a mean: `weight` is already that of the whole batch.
+    def _run(self, rows: Sequence[Any], work: Pass) -> None:
+        super()._run(divide(rows, self.size)[self.rank], work)
+        if work.weight is not None:
+            # A sum and not a mean: the weight is already that of the whole batch.
             for run in flat_runs(self.gradients.values()):
                 self._add_up(run)
-        return sums

@@ -20,12 +20,11 @@ from onnxtrain.distributed.shards import Shards
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.sizes import Sizes
 from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.losses.cross_entropy import LOSS
 from onnxtrain.partition.cuts import even_cuts, stage_cost
 from onnxtrain.runtime.plan import MICRO_BATCH_COST, Demand
-from onnxtrain.runtime.program import Keep, Program, Tape
+from onnxtrain.runtime.program import Program, Tape
 from onnxtrain.runtime.ruler import Extent, terms_of
-from onnxtrain.training.step import Learner
+from onnxtrain.training.step import Learner, Pass
 
 _MICRO_BATCHES_A_RANK = 8
 """In one run of the schedule, which holds a buffer for each micro-batch."""
@@ -72,19 +71,16 @@ class Pipeline(Shards):
                 if self.rank != ranks[0]:
                     self._copies.add(name)
 
-    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
-        training = weight is not None
+    def _run(self, rows: Sequence[Any], work: Pass) -> None:
         micro_batches = (
             feeds
             for number, group in enumerate(self._groups(rows))
-            for feeds in self._micro_batches(group, training, seed, number)
+            for feeds in self._micro_batches(group, work, number)
         )
-        sums = np.zeros(len(self.learner.metrics))
         while wave := list(itertools.islice(micro_batches, _MICRO_BATCHES_A_RANK * self.size)):
-            sums += self._flow(wave, weight)
-        for name, group in self._shared.items() if training else ():
+            self._flow(wave, work)
+        for name, group in self._shared.items() if work.weight is not None else ():
             self._add_up(self.gradients[name], group)
-        return sums
 
     def _groups(self, rows: Sequence[Any]) -> list[list[Any]]:
         """More of them keep the ranks busier, but each costs a pass over the weights.
@@ -103,14 +99,14 @@ class Pipeline(Shards):
         counts = range(1, min(len(rows) + 1, _MICRO_BATCHES_A_RANK * self.size))
         return min([[list(rows)], *map(tapered, counts)], key=duration)
 
-    def _flow(self, micro_batches: list[Feeds], weight: float | None) -> Array:
-        leg = self._legs[training := weight is not None]
+    def _flow(self, micro_batches: list[Feeds], work: Pass) -> None:
+        leg, training = self._legs[work.training], work.weight is not None
         capacities = np.max(
             [leg.capacities(leg.ruler.extent_of(each)) for each in micro_batches], 0
         ).tolist()
         entering, leaving = (torch.empty(size // 4, device="meta") for size in capacities)
         count = max(len(micro_batches), self.size)  # The schedule takes no fewer.
-        runner = _Runner(self.learner, leg, micro_batches, weight, capacities)
+        runner = _Runner(self.learner, leg, micro_batches, work, capacities)
         stage = PipelineStage(
             runner,
             self.rank,
@@ -128,7 +124,6 @@ class Pipeline(Shards):
         tokens = torch.zeros(count, len(entering) if self.leads else 1, device=self.device)
         first = [tokens.requires_grad_(training)] if self.leads else []
         schedule.step(*first, target=tokens.detach(), return_outputs=False)
-        return runner.sums
 
 
 class _Leg:
@@ -167,29 +162,30 @@ class _Runner(torch.nn.Module):
         learner: Learner,
         leg: _Leg,
         micro_batches: list[Feeds],
-        weight: float | None,
+        work: Pass,
         sizes: list[int],
     ) -> None:
         super().__init__()
         self._learner, self._leg, self._micro_batches = learner, leg, iter(micro_batches)
-        self._weight, self._keep = weight, Keep.NOTHING if weight is None else Keep.ACTIVATIONS
+        self._work = work
         self._entering, self._leaving = sizes
         self._waiting: deque[tuple[Tape, dict[str, Array]] | None] = deque()
-        self.sums = np.zeros(len(learner.metrics))
 
     def forward(self, buffer: torch.Tensor) -> Any:
         return _Through.apply(buffer, self)
 
     def advance(self, buffer: torch.Tensor) -> torch.Tensor:
-        program, waiting = self._leg.program, None
+        program, work, waiting = self._leg.program, self._work, None
         outputs: dict[str, Array] = {}
         if (feeds := next(self._micro_batches, None)) is not None:
             values = feeds | _unpack(buffer)
-            outputs, tape = program.forward(values, self._learner.network.parameters, self._keep)
+            outputs, tape = program.forward(values, self._learner.network.parameters, work.keep)
             seeds: dict[str, Array] = {}
             if self._leg.is_last:
-                self.sums += self._learner.tally(feeds, outputs)
-                seeds, outputs = {LOSS: np.full_like(outputs[LOSS], self._weight or 0)}, {}
+                work.note(feeds, outputs)
+                if work.weight is not None:
+                    seeds = work.weighted(self._learner.seeds(feeds, outputs))
+                outputs = {}
             waiting = tape, seeds
         self._waiting.append(waiting)
         return _pack(outputs, self._leaving).to(buffer.device)

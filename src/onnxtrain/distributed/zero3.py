@@ -16,6 +16,7 @@ from onnxtrain.distributed.shards import Shards
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.plan import Demand
+from onnxtrain.training.step import Pass
 
 _COPIES_IN_FLIGHT = 4
 """Of a gathered stage: its weights, their gradient, and what FSDP2 and the backend send from."""
@@ -73,21 +74,20 @@ class Zero3(Shards):
         for unit in units:
             unit.release()
 
-    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
-        training, own = weight is not None, divide(rows, self.size)[self.rank]
-        micro_batches = list(self._micro_batches(own, training, seed, self.rank))
-        most = int(self.from_all([len(micro_batches)]).max())
-        sums = np.zeros(len(self.learner.metrics))
+    def _run(self, rows: Sequence[Any], work: Pass) -> None:
+        micro_batches = list(
+            self._micro_batches(divide(rows, self.size)[self.rank], work, self.rank)
+        )
+        most, goes_back = int(self.from_all([len(micro_batches)]).max()), work.weight is not None
         for feeds in micro_batches:
-            sums += self._forward_and_backward(feeds, weight)
+            self._forward_and_backward(feeds, work)
         # This rank's shard of each stage is needed for as long as any rank has work left.
-        stages = self.network.program(training).stages
+        stages = self.network.program(work.training).stages
         turns = [(stage, False) for stage in stages]
-        turns += [(stage, True) for stage in stages[::-1] if stage.reached and training]
+        turns += [(stage, True) for stage in stages[::-1] if stage.reached and goes_back]
         for stage, with_gradients in turns * (most - len(micro_batches)):
             with self._lend(stage.parameter_names, with_gradients):
                 pass
-        return sums
 
 
 class _Unit:

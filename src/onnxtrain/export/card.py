@@ -12,7 +12,7 @@ from onnxtrain.training.run_folder import RunFolder
 _OF_LORA = ("lora_targets", "rank", "alpha", "lora_dropout")
 _SHOWN = (
     *("task", "train", *_OF_LORA, "lr", "schedule", "warmup", "weight_decay", "label_smoothing"),
-    *("batch_size", "max_length", "seed", "precision", "eval_every", "keep", "patience"),
+    *("beta", "batch_size", "max_length", "seed", "precision", "eval_every", "keep", "patience"),
 )
 """A setting that is not listed stays out, since it may name a file or a column."""
 _LICENCE_KEYS = ("license", "license_name", "license_link")

@@ -1,35 +1,42 @@
-"""A tuned decoder in the files that its source had, so that it drops into the same app."""
+"""A tuned model in the files that its source had, so that it drops into the same app."""
 
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxtrain.data.tokenizer import NAMED_TEMPLATES
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import mapping, storage
 from onnxtrain.graph.storage import tensor_of
-from onnxtrain.models.decoder import Decoder
-from onnxtrain.models.folder import LICENCES, SMALL_FILES, companions_in, copy_files
+from onnxtrain.models.folder import (
+    IN_SUBFOLDERS,
+    LICENCES,
+    SMALL_FILES,
+    ModelFolder,
+    companions_in,
+    copy_files,
+)
+from onnxtrain.observer import Observer
 
 _INLINE_BYTES = 1024
 """Shape inference reads small constants, and only from the graph's own file."""
 _PROTOBUF_BYTES = 2 * 10**9
 
 
-def write_source(decoder: Decoder, model: ir.Model, target: Path) -> str | None:
-    """Returns a notice of the source's other graphs, which are not tuned and so are left out."""
-    source, root = decoder.folder.graph, decoder.folder.tokenizer
-    patterns = [*LICENCES, f"{NAMED_TEMPLATES}/*.jinja", *(f"*{suffix}" for suffix in SMALL_FILES)]
+def write_source(original: ModelFolder, model: ir.Model, target: Path, observer: Observer) -> Path:
+    """Returns the graph's folder. The source's other graphs are not tuned, so they are left out."""
+    source, root = original.graph, original.root
+    patterns = [*LICENCES, *IN_SUBFOLDERS, *(f"*{suffix}" for suffix in SMALL_FILES)]
     for folder in {root, source.parent}:
         copy_files(companions_in(folder, patterns), root, target)
-    decoder.folder.replace_templates(target)
+    original.replace_templates(target)
     graph = target / source.relative_to(root)
     graph.parent.mkdir(exist_ok=True)
-    decoder.write_stops(target, graph.parent)
-    _save(decoder.shipped(model), graph, source)
-    others = sorted(file.name for file in source.parent.glob("*.onnx") if file != source)
-    notice = f"Only {source.name} is tuned, so have the app load that. Left out: {listing(others)}."
-    return notice if others else None
+    _save(model, graph, source)
+    if others := sorted(file.name for file in source.parent.glob("*.onnx") if file != source):
+        observer.notify(
+            f"Only {source.name} is tuned, so have the app load that. Left out: {listing(others)}."
+        )
+    return graph.parent
 
 
 def _save(model: ir.Model, path: Path, source: Path) -> None:

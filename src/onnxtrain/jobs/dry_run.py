@@ -42,6 +42,7 @@ def previewed(plan: Plan, *, reports: bool) -> dict[str, Any]:
 
 def _needs(plan: Plan, reports: bool) -> dict[str, Any]:
     settings, steps = plan.settings, plan.steps
+    plan.task.is_trial = True
     done = min(
         steps, max(checkpoints.steps_in(plan.folder.checkpoints) * bool(plan.earlier) or [0])
     )
@@ -127,7 +128,7 @@ def _model_bytes(plan: Plan) -> int:
     """Adapters come on top of the base's files, and so do weights that training makes float."""
     tuning, files = (
         plan.network.tuning,
-        {*plan.task.model.files, *companions_in(plan.source.tokenizer)},
+        {*plan.task.model.files, *companions_in(plan.source.root)},
     )
     added = [
         math.prod(shape)

@@ -13,7 +13,7 @@ from onnxtrain.jobs.resolving import scoring_task
 from onnxtrain.jobs.settings import Settings
 from onnxtrain.jobs.stored_run import StoredRun
 from onnxtrain.models.hub import locate
-from onnxtrain.tasks.causal_lm import CausalLM
+from onnxtrain.tasks.decoder_task import DecoderTask
 from onnxtrain.training.run_folder import RunFolder
 
 
@@ -26,6 +26,7 @@ def evaluate(
     subfolder: str | None = None,
     text_column: str | None = None,
     label_column: str | None = None,
+    pair_column: str | None = None,
     prompt_column: str | None = None,
     completion_column: str | None = None,
     encoding: str | None = None,
@@ -36,6 +37,7 @@ def evaluate(
     reading = {
         "text_column": text_column,
         "label_column": label_column,
+        "pair_column": pair_column,
         "prompt_column": prompt_column,
         "completion_column": completion_column,
         "encoding": encoding,
@@ -61,9 +63,9 @@ def evaluate(
         scores: dict[str, Any] = {"rows": len(rows), **result}
         for prefix, task in tasks.items():
             which, matched = f" {prefix}".rstrip("_ "), {}
-            if exact_match and not isinstance(task, CausalLM):
+            if exact_match and not isinstance(task, DecoderTask):
                 raise OnnxTrainError("Only a language model generates answers. Drop --exact-match.")
-            if exact_match and isinstance(task, CausalLM):
+            if exact_match and isinstance(task, DecoderTask):
                 matched = {"exact_match": task.exact_match(rows, f"Answering{which}")}
             found = task.evaluate(rows, f"Scoring{which}") | matched
             scores |= {prefix + name: score for name, score in found.items()}

@@ -21,7 +21,8 @@ from onnxtrain.lora.merge import merge
 from onnxtrain.lora.peft_names import FAMILIES
 from onnxtrain.models.convert import is_conversion
 from onnxtrain.models.folder import ModelFolder
-from onnxtrain.tasks.causal_lm import CausalLM
+from onnxtrain.tasks.decoder_task import DecoderTask
+from onnxtrain.tasks.encoder_task import EncoderTask
 from onnxtrain.tasks.task import Task
 
 _UNMERGED = ("genai", "source")
@@ -51,7 +52,7 @@ def export(
         stored = StoredRun(run, base, observer)
         name = "-".join(filter(None, [format, None if step is None else f"step-{step}"]))
         settings, folder = stored.settings, Path(output or Path(run, name))
-        if format is not None:
+        if format not in (None, "source", "merged") or adapter_bits:
             stored.require_language_model()
         task = stored.base_task(trained=True)
         require_empty(folder)
@@ -68,9 +69,12 @@ def export(
         checkpoint.restore(task.network.parameters | task.network.buffers)
         report: dict[str, Any] = {}
         with new_folder(folder) as target:
-            if format is None or not isinstance(task, CausalLM):
+            if format is None:
                 task.write(task.network.parameters, target)
                 write_card(target, stored.folder, checkpoint.step)
+            elif not isinstance(task, DecoderTask):
+                assert isinstance(task, EncoderTask)
+                (_write_encoder_merged if format == "merged" else _write_encoder)(task, target)
             elif format == "adapter":
                 write_switchable(task.model, task.network, task.vocabulary, target)
             elif format == "peft":
@@ -85,7 +89,7 @@ def export(
     return {"output": str(folder), "step": checkpoint.step, **report}
 
 
-def _write_peft(task: CausalLM, source: str, target: Path) -> None:
+def _write_peft(task: DecoderTask[Any], source: str, target: Path) -> None:
     family, lora, network = task.model.family, task.recipe.lora, task.network
     assert isinstance(lora, RunLoRA)
     if family not in FAMILIES:
@@ -102,19 +106,42 @@ def _write_peft(task: CausalLM, source: str, target: Path) -> None:
     )
 
 
-def _write_unmerged(task: CausalLM, format: str, in_8_bits: bool, target: Path) -> ModelFolder:
+def _write_unmerged(
+    task: DecoderTask[Any], format: str, in_8_bits: bool, target: Path
+) -> ModelFolder:
     model = task.network.deployed(task.network.parameters)
     if in_8_bits:
         adapters = task.network.tuning.adapters.values()
         compact(model, {name for adapter in adapters for name in (adapter.a, adapter.b)})
     if format == "genai":
         task.model.write(model, target, task.vocabulary)
-    elif notice := write_source(task.model, model, target):
-        task.observer.notify(notice)
+    else:
+        beside = write_source(task.model.folder, task.model.shipped(model), target, task.observer)
+        task.model.write_stops(target, beside)
     return ModelFolder.at(target)
 
 
-def _write_merged(run: StoredRun, task: CausalLM, target: Path, data: str | None) -> dict[str, Any]:
+def _write_encoder(task: EncoderTask[Any], target: Path) -> None:
+    model = task.network.deployed(task.network.parameters)
+    beside = write_source(task.model.folder, model, target, task.observer)
+    for folder in {target, beside} if (beside / "config.json").exists() else {target}:
+        task.describe(folder)
+
+
+def _write_encoder_merged(task: EncoderTask[Any], target: Path) -> None:
+    network = task.network
+    merged = network.deployed(network.parameters, adapters=False)
+    if merge(merged.graph, network.tuning.adapters, network.parameters).report():
+        raise OnnxTrainError(
+            "Merging would round the update into quantized weights. Use --format source, whose "
+            "LoRA is unmerged."
+        )
+    task.write_model(merged, target)
+
+
+def _write_merged(
+    run: StoredRun, task: DecoderTask[Any], target: Path, data: str | None
+) -> dict[str, Any]:
     network = task.network
     merged = network.tuning.with_weights(network.parameters)
     report = merge(merged.graph, network.tuning.adapters, network.parameters).report()
@@ -131,7 +158,8 @@ def _losses(run: StoredRun, tasks: dict[str, Task[Any, Any]], data: str | None) 
             "The run has no validation rows at hand. Pass --data to compare losses."
         )
         return {}
+    key = first.rounding_metric
     return {
-        f"{name}_loss": task.evaluate(rows, f"Scoring {name.replace('_', ' ')}")["loss"]
+        f"{name}_loss": task.evaluate(rows, f"Scoring {name.replace('_', ' ')}")[key]
         for name, task in tasks.items()
     }

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from onnxtrain.arguments import explained
-from onnxtrain.data.formats import read_rows
 from onnxtrain.data.given_rows import GivenRows, as_file, numbered
 from onnxtrain.data.records import BadRowError, tidy, tidy_keys
-from onnxtrain.data.sources import files_of
 from onnxtrain.data.writing import require_writable, write_rows
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
@@ -29,6 +27,7 @@ def predict(
     output: StrPath,
     *,
     text_column: str | None = None,
+    pair_column: str | None = None,
     prompt_column: str | None = None,
     encoding: str | None = None,
     skip_bad_rows: bool = False,
@@ -36,7 +35,11 @@ def predict(
 ) -> dict[str, Any]:
     """Write each row of `data` to `output`, with the answer of the run's model beside it."""
     require_writable(output := Path(output))
-    reading = {"text_column": text_column, "prompt_column": prompt_column}
+    reading = {
+        "text_column": text_column,
+        "pair_column": pair_column,
+        "prompt_column": prompt_column,
+    }
     changes = {name: value for name, value in reading.items() if value}
     with (
         Progress() as observer,
@@ -44,7 +47,8 @@ def predict(
         tempfile.TemporaryFile("w+", encoding="ascii") as spool,
     ):
         stored = StoredRun(run, None, observer, encoding=encoding, **changes)
-        task, files = stored.task(stored.tuned), _files(Path(str(source)))
+        task = stored.task(stored.tuned)
+        files = _files(task, Path(str(source)))
         own = [Path(path) for path in (stored.settings.data, stored.settings.valid) if path]
         if output.exists() and any(f.exists() and output.samefile(f) for f in [*files, *own]):
             raise OnnxTrainError(f"{output} holds your rows. Choose another --output.")
@@ -79,8 +83,8 @@ def answers_for(run: StrPath, rows: Iterable[Mapping[str, Any]]) -> list[dict[st
         return list(task.answers(questions, ANSWER_TOKENS))
 
 
-def _files(source: Path) -> list[Path]:
-    if not (files := files_of(source, "test") or files_of(source, "valid")):
+def _files(task: Task[Any, Any], source: Path) -> list[Path]:
+    if not (files := task.find(source, "test") or task.find(source, "valid")):
         raise OnnxTrainError(f"{source} has no file named like test.csv. Give the path of one.")
     return files
 
@@ -90,9 +94,9 @@ def _check(
 ) -> tuple[list[str], int]:
     """Copies the sound rows to the spool. Returns their columns and their number."""
     columns, count, skipped = dict[str, None](), 0, []
-    notify, encoding = task.observer.notify, task.reading.encoding
+    notify = task.observer.notify
     for path in files:
-        for record in read_rows(path, task.question_columns, notify, encoding=encoding, prose=True):
+        for record in task.question_rows(path):
             try:
                 task.question(record.fields())
             except BadRowError as error:

@@ -14,15 +14,21 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.jobs.settings import Settings, flag
 from onnxtrain.lora.adapters import RunLoRA
 from onnxtrain.lora.peft_folder import PeftFolder
-from onnxtrain.models.folder import ModelFolder, is_decoder
+from onnxtrain.models.folder import ModelFolder
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.tasks import TASKS
+from onnxtrain.tasks.detection import detected_task
 from onnxtrain.tasks.task import Recipe, Task, task_named
 from onnxtrain.training.schedules import Schedule
 
 _DEFAULT_EPOCHS = 3
 _WARMUP_FRACTION = 0.05
-_OF_SOME_TASKS = ("label_column", "prompt_column", "completion_column", "chat_template")
+_COLUMNS = ("text_column", "label_column", "pair_column", "prompt_column", "completion_column")
+_OF_SOME_TASKS = (
+    *(*_COLUMNS, "chat_template", "label_smoothing", "beta"),
+    *("image_size", "image_mean", "image_std"),
+)
 
 
 def with_adapters_own(settings: Settings, given: Collection[str]) -> Settings:
@@ -59,7 +65,8 @@ def training_task(
     observer: Observer,
 ) -> tuple[Settings, Task[Any, Any]]:
     """`earlier` are the settings of a run that is being resumed."""
-    settings, kind, model = _with_defaults(settings, folder)
+    settings = settings.or_else(task=earlier and earlier.task)
+    settings, kind, model = _with_defaults(settings, folder, observer)
     obstacle = Compute.named(settings.device, "fp32").int8_obstacle
     usual = "int8" if model.is_quantized and not obstacle else "fp32"
     precision = settings.precision
@@ -86,8 +93,10 @@ def scoring_task(
     trained: bool = False,
 ) -> Task[Any, Any]:
     """In fp32 on the CPU: the model as it is, or with a place for what the settings `trained`."""
-    settings, kind, model = _with_defaults(settings, folder)
-    recipe = recipe_of(settings, model.family) if trained else Recipe()
+    stated = folder.config("config.json").get("finetuning_task")
+    settings = settings.or_else(task=stated if stated in TASKS else None)
+    settings, kind, model = _with_defaults(settings, folder, observer)
+    recipe = recipe_of(settings, model.family) if trained else Recipe(beta=settings.beta)
     return kind(model, _reading(settings, today), recipe, observer)
 
 
@@ -102,7 +111,7 @@ def recipe_of(settings: Settings, family: str = "") -> Recipe:
             dropout=settings.lora_dropout,
             given=functools.partial(peft.adapters, family) if peft else None,
         )
-    return Recipe(trainable=settings.trainable, lora=lora, seed=settings.seed)
+    return Recipe(trainable=settings.trainable, lora=lora, seed=settings.seed, beta=settings.beta)
 
 
 def schedule_of(settings: Settings, steps_per_epoch: int) -> Schedule:
@@ -114,12 +123,14 @@ def schedule_of(settings: Settings, steps_per_epoch: int) -> Schedule:
 
 
 def _with_defaults(
-    settings: Settings, folder: ModelFolder
+    settings: Settings, folder: ModelFolder, observer: Observer
 ) -> tuple[Settings, type[Task[Any, Any]], Any]:
-    name = settings.task or ("causal-lm" if is_decoder(folder) else "classify")
-    kind = task_named(name)
+    named = {option: getattr(settings, option) for option in _COLUMNS if getattr(settings, option)}
+    data, encoding = Path(settings.data), settings.encoding
+    name = settings.task or detected_task(folder, data, named, encoding, observer.notify)
+    kind = task_named(name, folder)
     for option in _OF_SOME_TASKS:
-        if getattr(settings, option) is not None and option not in kind.options:
+        if getattr(settings, option) and option not in kind.options:
             raise OnnxTrainError(f"The task {name} has no use for {flag(option)}. Drop it.")
     if settings.chat_template:
         folder = replace(folder, chat_template=Path(settings.chat_template))
@@ -132,7 +143,11 @@ def _with_defaults(
         )
     length = int(min(usual.max_length, model.longest))
     settings = settings.or_else(
-        task=name, train=usual.train, batch_size=usual.batch_size, max_length=length
+        task=name,
+        train=usual.train,
+        batch_size=usual.batch_size,
+        max_length=length,
+        beta=usual.beta,
     )
     return settings.or_else(lr=usual.lora_lr if settings.has_lora else usual.lr), kind, model
 

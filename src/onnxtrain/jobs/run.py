@@ -67,7 +67,7 @@ class Run:
         return generator.answer(turns_for(prompt, system), max_tokens)
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """For each row a `label` with its `score`, or a language model's `completion`."""
+        """The task's answer for each row, such as a `label` with its `score`."""
         return predicting.answers_for(self.path, rows)
 
     def export(

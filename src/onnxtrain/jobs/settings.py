@@ -17,7 +17,8 @@ from onnxtrain.units import parse_bytes
 
 _Count = Annotated[int, Meta(ge=1)]
 _Natural = Annotated[int, Meta(ge=0)]
-_LISTS = ("train", "lora_targets", "device")
+_PER_CHANNEL = ("image_mean", "image_std")
+_LISTS = ("train", "lora_targets", "device", *_PER_CHANNEL)
 _MAY_CHANGE = {
     *("model", "subfolder", "revision", "data", "valid", "encoding", "chat_template", "adapter"),
     *("steps", "epochs", "eval_every", "patience", "save_every", "max_memory", "device"),
@@ -38,12 +39,16 @@ class Settings:
     valid: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+    pair_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
     chat_template: str | None = None
     encoding: str | None = None
     skip_bad_rows: bool = False
     max_length: Annotated[int, Meta(ge=2)] | None = None
+    image_size: Annotated[int, Meta(ge=1, le=8192)] | None = None
+    image_mean: str | None = None
+    image_std: str | None = None
     train: str | None = None
     lora_targets: str | None = None
     rank: _Count = 16
@@ -56,6 +61,7 @@ class Settings:
     warmup: _Natural | None = None
     weight_decay: float = 0.0
     label_smoothing: float = 0.0
+    beta: float | None = None
     batch_size: _Count | None = None
     shuffle: bool = True
     seed: _Natural = 0
@@ -93,6 +99,8 @@ class Settings:
         for name in ("lr", "weight_decay"):
             if not 0 <= ((rate := getattr(self, name)) or 0) < math.inf:
                 raise OnnxTrainError(f"{flag(name)} must be zero or positive, not {rate}.")
+        if self.beta is not None and not 0 < self.beta < math.inf:
+            raise OnnxTrainError(f"--beta must be positive, not {self.beta}.")
         for name in ("label_smoothing", "lora_dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise OnnxTrainError(f"{flag(name)} must be at least 0 and less than 1.")
@@ -156,6 +164,8 @@ def as_flag(name: str, value: Any) -> Any:
     """As the command line would have given it."""
     if name == "max_memory" and isinstance(value, str):
         return parse_bytes(value)
+    if name in _PER_CHANNEL and isinstance(value, int | float):
+        return str(value)
     if name in _LISTS and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     if isinstance(value, os.PathLike):

@@ -16,7 +16,6 @@ from onnxtrain.jobs.progress import Progress
 from onnxtrain.jobs.resolving import recipe_of
 from onnxtrain.jobs.settings import Settings
 from onnxtrain.losses import objectives
-from onnxtrain.models.folder import is_decoder
 from onnxtrain.models.hub import located
 from onnxtrain.partition.joining import join_models
 from onnxtrain.partition.splitting import split_model
@@ -67,7 +66,7 @@ def split(
         whole = storage.load(folder.graph)
         parts = split_model(whole, stages, at or None, tied)
         quantized = any(weight.is_quantized for weight in layer_weights(whole.graph))
-        adapts = quantized or lora_targets or is_decoder(folder)
+        adapts = quantized or lora_targets or folder.kind == "decoder"
         settings = settings.or_else(train="lora" if adapts else "all")
         judged = next((v.name for v in whole.graph.outputs if is_float(v)), None)
         loss = loss or ("cross-entropy" if judged == "logits" else "mse")

@@ -49,7 +49,7 @@ class StoredRun:
     def require_language_model(self) -> None:
         if self.kind.opens is not Decoder:
             raise OnnxTrainError(
-                f"{self.folder.path} trained a classifier, and this is for language models. "
+                f"{self.folder.path} trained {self.kind.makes}, and this is for language models. "
                 f"Deploy {self.folder.model}."
             )
 

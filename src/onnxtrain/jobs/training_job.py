@@ -159,7 +159,7 @@ class Finetuning:
         plan, strategy = self._plan, self._strategy
         assert plan.valid
         with self._observer.aside():
-            scores = plan.task.means(strategy.score, plan.valid, "Validating", strategy.size)
+            scores = plan.task.validate(strategy, plan.valid)
         finite = {name: score if math.isfinite(score) else None for name, score in scores.items()}
         return {"step": step} | {f"valid_{name}": score for name, score in finite.items()}
 

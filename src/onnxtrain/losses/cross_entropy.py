@@ -15,6 +15,8 @@ from onnxtrain.ops.registry import FLOAT, view_of
 
 CROSS_ENTROPY = f"{INTERNAL}.CrossEntropy"
 LOSS, LABELS, WEIGHTS, SMOOTHING = "loss", "loss/labels", "loss/weights", "loss/smoothing"
+GROUPS = "loss/groups"
+"""If fed to a language model's loss: each label's group, in order. `LOSS` has a sum for each."""
 
 
 def cross_entropy(

@@ -105,8 +105,12 @@ class BCEWithLogits(_Elementwise):
     def _each(self, prediction: Tensor, target: Tensor) -> Tensor:
         prediction = logits_of(prediction, "Sigmoid")
         weight = prediction.builder.constant(self.pos_weight, prediction.dtype)
-        if_true, if_false = (-prediction).op("Softplus"), prediction.op("Softplus")
-        return weight * target * if_true + (1 - target) * if_false
+        return binary_cross_entropies(prediction, target, weight)
+
+
+def binary_cross_entropies(logits: Tensor, target: Tensor, weight: Tensor | float = 1) -> Tensor:
+    if_true, if_false = (-logits).op("Softplus"), logits.op("Softplus")
+    return weight * target * if_true + (1 - target) * if_false
 
 
 def with_loss(loss: Loss | ModelLike, model: ir.Model, variables: Collection[str] = ()) -> ir.Model:

@@ -4,10 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from onnxtrain.data.tokenizer import Row
-from onnxtrain.graph.storage import Array
+from onnxtrain.data.tokenizer import Row, shared_tokens
 from onnxtrain.runtime.ruler import Extent
 
 _PADDED_FACTOR = 4
@@ -23,23 +20,29 @@ class Batcher:
 
     def micro_batches(self, rows: Sequence[Row], most: int) -> Iterator[list[Row]]:
         """Rows of like length, with at most `most` tokens to compute. A longer row goes alone."""
+        return self.of_bundles([[row] for row in rows], most)
+
+    def of_bundles(self, bundles: Sequence[Sequence[Row]], most: int) -> Iterator[list[Row]]:
+        """The same for rows that stay together, which `can_bundle` has allowed."""
         part: list[Row] = []
         distinct = total = 0
-        for row in sorted(rows, key=lambda row: len(row.ids)):
-            length = len(row.ids)
-            new = length - max((_shared(row.ids, other.ids) for other in part), default=0)
-            padded = (len(part) + 1) * length
+        for bundle in sorted(bundles, key=_longest):
+            new, length = _distinct(bundle, part), sum(len(row.ids) for row in bundle)
+            padded = (len(part) + len(bundle)) * _longest(bundle)
             # Attention runs padded, so half of its work may be padding but no more.
             area = (
                 min(_PADDED_FACTOR * most, 2 * max(most, total + length)) if self.unpads else most
             )
             fits = distinct + new <= most and padded <= area and not self.one_row
-            if part and not (fits and self._table(part[0]) == self._table(row)):
+            if part and not (fits and self._table(part[0]) == self._table(bundle[0])):
                 yield part
-                part, distinct, total, new = [], 0, 0, length
-            part.append(row)
+                part, distinct, total, new = [], 0, 0, _distinct(bundle, [])
+            part += bundle
             distinct, total = distinct + new, total + length
         yield part
+
+    def can_bundle(self, rows: Sequence[Row]) -> bool:
+        return not self.one_row and len(set(map(self._table, rows))) == 1
 
     def largest(self, most: int, rows: int, longest: int) -> list[Extent]:
         """Bounds on the micro-batches of that many rows: one long row, and several rows."""
@@ -51,7 +54,14 @@ class Batcher:
         return bisect.bisect_left(self.switch_lengths, len(row.ids))
 
 
-def _shared(ids: Array, shorter: Array) -> int:
-    differs = np.flatnonzero(ids[: len(shorter)] != shorter)
-    # A row's last token is never computed, so it cannot stand in for another row's.
-    return int(differs[0]) if differs.size else len(shorter) - 1
+def _longest(rows: Sequence[Row]) -> int:
+    return max(len(row.ids) for row in rows)
+
+
+def _distinct(rows: Sequence[Row], before: Sequence[Row]) -> int:
+    """The tokens that these rows add to those `before` them."""
+    return sum(
+        len(row.ids)
+        - max((shared_tokens(row.ids, o.ids) for o in [*before, *rows[:index]]), default=0)
+        for index, row in enumerate(rows)
+    )

@@ -1,26 +1,21 @@
 """A text encoder's interface: what its inputs mean, and what it ships with."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import tokenizers
 
+from onnxtrain.arrays import Feeds
 from onnxtrain.data.tokenizer import load_backend, saved_side
 from onnxtrain.errors import OnnxTrainError, listing
-from onnxtrain.files import write_json
-from onnxtrain.graph import storage
-from onnxtrain.graph.storage import Array, name_of
-from onnxtrain.models.folder import ModelFolder, fingerprint
-from onnxtrain.ops.quantized import is_quantized
+from onnxtrain.graph.storage import Array
+from onnxtrain.models.backbone import Backbone
+from onnxtrain.models.folder import ModelFolder
 from onnxtrain.passes.unpadding import map_real_tokens
-from onnxtrain.quantization.integers import layer_weights
 from onnxtrain.runtime.ruler import Extent
-from onnxtrain.weights.selection import expose_weights
 
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 _PADDED_FACTOR = 2
@@ -31,52 +26,29 @@ _SCORES_PER_TOKEN = 1024
 """About how many pairs of positions cost attention as much as one token costs the layers."""
 
 
-class Encoder:
+class Encoder(Backbone):
+    """A row has `ids`, and `types` that tell a pair's two texts apart, or None."""
+
     def __init__(self, folder: ModelFolder) -> None:
-        self.folder = folder
-        model = storage.load(folder.graph)
-        self._unused = [model]
-        self.is_quantized = is_quantized(model.graph)
-        expose_weights(model)
-        self.has_quantized_weights = any(
-            weight.is_quantized for weight in layer_weights(model.graph)
-        )
-        """In any form. `is_quantized` is only for the form that trains in int8."""
-        self.files = [folder.graph, *model.meta["weight_files"]]
-        inputs = {name_of(v): v for v in model.graph.inputs if not v.is_initializer()}
-        self._inputs = {name: (v.dtype or ir.DataType.INT64).numpy() for name, v in inputs.items()}
-        if IDS not in self._inputs or set(self._inputs) - {IDS, MASK, TYPES}:
+        super().__init__(folder)
+        if IDS not in self._types or set(self._types) - {IDS, MASK, TYPES}:
             raise OnnxTrainError(
-                f"{folder.graph} takes {listing(self._inputs)}, and a text encoder takes {IDS}, "
+                f"{folder.graph} takes {listing(self._types)}, and a text encoder takes {IDS}, "
                 f"{MASK} and {TYPES}. Train it from Python, with onnxtrain.Module."
             )
-        self.config = folder.config("config.json")
-        self.family: str = self.config.get("model_type", "")
-        names = self.config.get("id2label") or {}
-        self._rows, self._length = (
-            size if isinstance(size, int) and size > 0 else None
-            for size in inputs[IDS].shape or (None, None)
-        )
+        self._rows, self._length = self.shapes[IDS] or (None, None)
         limits = [
             self._length,
             self.config.get("max_position_embeddings"),
             folder.config("tokenizer_config.json").get("model_max_length"),
         ]
-        self.longest: float = min(filter(None, limits), default=math.inf)
-        self.classes = [str(names[key]) for key in sorted(names, key=int)]
+        self.longest = min(filter(None, limits), default=math.inf)
 
     def needs_padding(self) -> str | None:
         """Why the inputs alone rule out running on the real tokens only, if they do."""
-        if MASK not in self._inputs:
+        if MASK not in self._types:
             return f"the model takes no {MASK}"
         return "the model's inputs have fixed sizes" if self._rows or self._length else None
-
-    def model(self) -> ir.Model:
-        """The caller's own. No copy stays here, since it would hold the weights a second time."""
-        if self._unused:
-            return self._unused.pop()
-        expose_weights(model := storage.load(self.folder.graph))
-        return model
 
     def tokenizer(self, max_length: int) -> tokenizers.Tokenizer:
         backend = load_backend(self.folder.tokenizer)
@@ -84,32 +56,27 @@ class Encoder:
         backend.enable_truncation(max_length, direction=side or saved_side(self.folder.tokenizer))
         return backend
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self.files)
-
     def micro_batches(
-        self, rows: Sequence[Array], most_tokens: int, *, unpadded: bool = False
-    ) -> Iterator[tuple[list[int], dict[str, Array]]]:
-        """Inputs for rows of like length, with those rows' places. Filler rows may follow them.
+        self, rows: Sequence[Any], most_tokens: int, *, unpadded: bool = False
+    ) -> Iterator[tuple[list[Any], Feeds]]:
+        """Rows of like length go together.
 
         An `unpadded` model computes padding in attention only, and takes maps of the real tokens.
         """
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        ends = self._cheapest_ends([len(rows[index]) for index in order], most_tokens, unpadded)
+        rows = sorted(rows, key=lambda row: len(row.ids))
+        ends = self._cheapest_ends([len(row.ids) for row in rows], most_tokens, unpadded)
         for start, end in itertools.pairwise([0, *ends]):
-            places = order[start:end]
-            filler = places[:1] * ((self._rows or len(places)) - len(places))
-            feeds = self.feeds([rows[index] for index in places + filler])
-            yield places, feeds | map_real_tokens(feeds[MASK]) if unpadded else feeds
+            own = rows[start:end]
+            filled = own + own[:1] * ((self._rows or len(own)) - len(own))
+            feeds = self.feeds([row.ids for row in filled], [row.types for row in filled])
+            yield own, feeds | map_real_tokens(feeds[MASK]) if unpadded else feeds
 
-    def sample(self, lengths: Sequence[int], *, unpadded: bool) -> dict[str, Array]:
-        """Inputs in the shapes that rows of these lengths give."""
+    def sample(self, lengths: Sequence[int], *, unpadded: bool) -> Feeds:
         feeds = self.feeds([np.zeros(min(n, self._length or n), np.int64) for n in lengths])
         return feeds | map_real_tokens(feeds[MASK]) if unpadded else feeds
 
     def largest(self, most: int, rows: int, longest: int, *, unpadded: bool) -> list[Extent]:
-        """Bounds on the micro-batches of that many rows: one long row, many short, several long."""
+        """One long row, many short ones, and several long ones."""
         area = min(most * (_PADDED_FACTOR if unpadded else 1), rows * longest)
         count, tokens = min(rows, most), min(most, area)
         return [
@@ -118,24 +85,16 @@ class Encoder:
             Extent(area / longest, longest, tokens),
         ]
 
-    def write(self, model: ir.Model, classes: Sequence[str], target: Path) -> None:
-        self.folder.copy_companions(target)
-        storage.save(model, target / "model.onnx")
-        config = {key: value for key, value in self.config.items() if key != "architectures"}
-        config["problem_type"] = "single_label_classification"
-        if "num_labels" in config:
-            config["num_labels"] = len(classes)
-        config["id2label"] = dict(enumerate(classes))
-        config["label2id"] = {label: index for index, label in enumerate(classes)}
-        write_json(target / "config.json", config)
-
-    def feeds(self, rows: Sequence[Array]) -> dict[str, Array]:
+    def feeds(self, rows: Sequence[Array], types: Sequence[Array | None] = ()) -> Feeds:
         lengths = np.array([len(row) for row in rows])
         mask = np.arange(self._length or lengths.max()) < lengths[:, None]
         ids = np.full(mask.shape, self.config.get("pad_token_id") or 0)
         ids[mask] = np.concatenate(rows)
         feeds = {IDS: ids, MASK: mask, TYPES: np.zeros_like(ids)}
-        return {name: feeds[name].astype(dtype) for name, dtype in self._inputs.items()}
+        for index, own in enumerate(types):
+            if own is not None and self.config.get("type_vocab_size") != 1:
+                feeds[TYPES][index, : len(own)] = own
+        return {name: feeds[name].astype(dtype) for name, dtype in self._types.items()}
 
     def _cheapest_ends(self, lengths: Sequence[int], most_tokens: int, unpadded: bool) -> list[int]:
         """Where to cut sorted rows, weighing padding against the cost of a micro-batch."""
@@ -148,7 +107,7 @@ class Encoder:
             starts = [
                 start
                 for start in range(max(0, end - most), end)
-                if MASK in self._inputs or self._length or lengths[start] == longest
+                if MASK in self._types or self._length or lengths[start] == longest
                 if not unpadded or before[end] - before[start] <= max(most_tokens, longest)
             ]
             row = width * width / _SCORES_PER_TOKEN if unpadded else width

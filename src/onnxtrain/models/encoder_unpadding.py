@@ -13,12 +13,12 @@ from onnxtrain.autodiff.rules.attention import spelled_out
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import editing
 from onnxtrain.graph.dims import dims_of
+from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.inference import annotate
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.traits import Trait, has, per_call
 from onnxtrain.graph.walk import free_values, made_by, reads
 from onnxtrain.models.encoder import MASK, Encoder
-from onnxtrain.models.encoder_head import LOGITS
 from onnxtrain.passes import unpadding
 from onnxtrain.passes.padding_leaks import Trace, following, leak
 from onnxtrain.runtime.program import Keep, Program
@@ -40,6 +40,18 @@ def unpad(model: ir.Model, state: Mapping[str, Array], encoder: Encoder, ids: Ar
         return f"a small trial batch failed ({str(error).splitlines()[0]})"
 
 
+def blank_padding(model: ir.Model) -> None:
+    """Make an output for each token zero where there is none, so that padding cannot show in it."""
+    graph, builder = model.graph, Builder(editing.opset_of(model))
+    mask = next((value for value in graph.inputs if value.name == MASK), None)
+    if mask is not None and (tokens := Tensor(builder, graph.outputs[0])).rank == 3:
+        blanked = tokens * Tensor(builder, mask).cast(tokens.dtype).unsqueeze(2)
+        blanked.value.shape, name = tokens.value.shape, name_of(tokens.value)
+        editing.insert(builder.nodes, graph)
+        editing.set_outputs(graph, [blanked.value])
+        tokens.value.name, blanked.value.name = f"{name}/with_padding", name
+
+
 def _unpad(model: ir.Model, state: dict[str, Array], trials: Sequence[Feeds]) -> str | None:
     graph = (spelled := _spelled_out(model)).graph
     free = following(list(graph), [value for value in graph.inputs if value.name != MASK])
@@ -58,8 +70,9 @@ def _unpad(model: ir.Model, state: dict[str, Array], trials: Sequence[Feeds]) ->
     copy = rewritten(model.clone())
     mapped = [feeds | unpadding.map_real_tokens(feeds[MASK]) for feeds in trials]
     for found, trace in zip(_run(copy, copy.graph.outputs, mapped, state), traces, strict=True):
-        error = np.abs(found[LOGITS] - trace[LOGITS]).max()
-        if not error <= _AGREEMENT * np.abs(trace[LOGITS]).max():
+        result = name_of(model.graph.outputs[0])
+        error = np.abs(found[result] - trace[result]).max()
+        if not error <= _AGREEMENT * np.abs(trace[result]).max():
             return "a trial batch gave other logits without its padding"
     rewritten(model)
     return None

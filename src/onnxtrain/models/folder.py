@@ -1,12 +1,13 @@
 """A model on disk: its graph, and the tokenizer and settings that ship with it."""
 
+import functools
 import hashlib
 import itertools
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from onnxtrain.data.configs import read_config
 from onnxtrain.data.tokenizer import NAMED_TEMPLATES, given_template
@@ -15,15 +16,18 @@ from onnxtrain.files import write_json
 from onnxtrain.graph import storage
 
 GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
-CARD = "README.md"
+CARD, PREPROCESSOR = "README.md", "preprocessor_config.json"
 LICENCES = ("LICEN[SC]E*", "licen[sc]e*", "NOTICE*", "COPYING*")
+IN_SUBFOLDERS = (f"{NAMED_TEMPLATES}/*.jinja", "[0-9]_*/config.json")
+"""Named chat templates, and the modules of Sentence Transformers."""
 SMALL_FILES = (".json", ".jinja", ".txt", ".model")
 _USUAL_GRAPHS = ("model.onnx", "decoder_model_merged.onnx")
 _AnyPath = TypeVar("_AnyPath", Path, PurePosixPath)
 _COMPANIONS = (
     *("config.json", GENERATION_CONFIG, GENAI_CONFIG, "chat_template.*", "tokenizer*"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *(f"{NAMED_TEMPLATES}/*.jinja", *LICENCES),
+    *(PREPROCESSOR, "modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *(*IN_SUBFOLDERS, *LICENCES),
 )
 
 
@@ -66,9 +70,38 @@ class ModelFolder:
             "Copy the tokenizer's files from the original model."
         )
 
+    @property
+    def root(self) -> Path:
+        """The folder of the tokenizer or the image processor, which may be above the graph's."""
+        near = self.graph.parents[:2]
+        for name, folder in itertools.product(("tokenizer.json", PREPROCESSOR), near):
+            if (folder / name).exists():
+                return folder
+        return near[-1] if near[0].name == "onnx" else near[0]
+
+    @functools.cached_property
+    def kind(self) -> Literal["decoder", "encoder", "images"]:
+        if self.config(GENAI_CONFIG):
+            return "decoder"
+        graph = storage.load(self.graph).graph
+        inputs = [value for value in graph.inputs if not value.is_initializer()]
+        for weight in graph.initializers.values():
+            weight.const_value = None  # A graph has cycles, which would hold them for a while.
+        if any(str(value.name).startswith("past") for value in inputs):
+            return "decoder"
+        if len(inputs) == 1 and len(inputs[0].shape or ()) == 4:
+            return "images"
+        # Taggers and masked language models also have logits for each token.
+        config = self.config("config.json")
+        kinds = " ".join(config.get("architectures") or ())
+        if "Masked" in kinds or "Classification" in kinds or config.get("finetuning_task") == "tag":
+            return "encoder"
+        logits = [value.shape for value in graph.outputs if value.name == "logits"]
+        return "decoder" if logits and (logits[0] is None or len(logits[0]) == 3) else "encoder"
+
     def config(self, name: str) -> dict[str, Any]:
         """A JSON file that ships with the model, or nothing if it has none."""
-        paths = [folder / name for folder in self._beside()]
+        paths = [folder / name for folder in (self.graph.parent, self.root)]
         return next((read_config(path) for path in paths if path.exists()), {})
 
     @property
@@ -81,7 +114,7 @@ class ModelFolder:
     def copy_companions(self, target: Path) -> None:
         for folder in reversed(_above_in_repository(self.graph)):
             copy_files(companions_in(folder, LICENCES), folder, target)
-        for folder in (self.tokenizer, self.graph.parent):
+        for folder in (self.root, self.graph.parent):
             copy_files(companions_in(folder), folder, target)
         self.replace_templates(target)
 
@@ -95,13 +128,6 @@ class ModelFolder:
         (target / "chat_template.jinja").write_bytes(source.encode())
         config = self.config("tokenizer_config.json") | {"chat_template": source}
         write_json(target / "tokenizer_config.json", config)
-
-    def _beside(self) -> list[Path]:
-        """The graph's folder, and the tokenizer's if there is one."""
-        try:
-            return [self.graph.parent, self.tokenizer]
-        except OnnxTrainError:
-            return [self.graph.parent]
 
 
 def _above_in_repository(path: Path) -> list[Path]:
@@ -154,18 +180,3 @@ def fingerprint(files: Iterable[Path]) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def is_decoder(folder: ModelFolder) -> bool:
-    if folder.config(GENAI_CONFIG):
-        return True
-    graph = storage.load(folder.graph).graph
-    for weight in graph.initializers.values():
-        weight.const_value = None  # A graph has cycles, which would hold them for a while.
-    if any(str(value.name).startswith("past") for value in graph.inputs):
-        return True
-    # A masked language model also has logits for each token, but it can see the answers.
-    kinds = folder.config("config.json").get("architectures") or ()
-    logits = [value.shape for value in graph.outputs if value.name == "logits"]
-    per_token = bool(logits) and (logits[0] is None or len(logits[0]) == 3)
-    return per_token and not any("Masked" in name for name in kinds)

@@ -5,7 +5,6 @@ from pathlib import Path, PurePosixPath
 from typing import TypedDict
 
 from onnxtrain.data.repository import NotThereError, Repository
-from onnxtrain.data.tokenizer import NAMED_TEMPLATES
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.files import read_json
 from onnxtrain.graph.storage import weight_places
@@ -13,6 +12,7 @@ from onnxtrain.models.convert import obstacle
 from onnxtrain.models.folder import (
     CARD,
     GENAI_CONFIG,
+    IN_SUBFOLDERS,
     LICENCES,
     SMALL_FILES,
     graph_named_in,
@@ -95,7 +95,7 @@ class ModelFiles:
 
 def _is_companion(path: PurePosixPath, folder: PurePosixPath) -> bool:
     """The tokenizer may lie one folder up, and the licence and the card anywhere above."""
-    home = path.parent.parent if path.parent.name == NAMED_TEMPLATES else path.parent
+    home = path.parent.parent if any(map(path.match, IN_SUBFOLDERS)) else path.parent
     if any(fnmatch.fnmatchcase(path.name, pattern) for pattern in (*LICENCES, CARD)):
         return home in (folder, *folder.parents)
     return home in (folder, folder.parent) and path.suffix in SMALL_FILES

@@ -61,23 +61,30 @@ class FrozenHead(_Head):
         self._train = self._load(functools.partial(self._losses, gradient=True), int8=target.int8)
 
     def loss(
-        self, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
-    ) -> tuple[float, Array | None]:
-        """The loss and, unless `into` is None, its gradient for the hidden states."""
+        self, exact: bool, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
+    ) -> tuple[Array, Array | None]:
+        """The weighted losses and, unless `into` is None, their gradient for the hidden states."""
         scale = np.float32(self._head.scale)
         feeds = {"hidden": chunk.hidden * scale, "labels": chunk.labels}
-        losses, *gradients = (self._score if into is None else self._train)(feeds)
+        run = self._train if into is not None else self._score
+        if into is None and self._target.int8 and not exact:
+            run = self._rounded
+        losses, *gradients = run(feeds)
         if chunk.smoothing:
             owns = zip(self._rows(feeds), self._means, strict=True)
             moved, offset = (np.float32(chunk.smoothing) * (own - mean) for own, mean in owns)
             losses = losses + _dots(feeds["hidden"], moved) + offset
             gradients = [gradient + moved for gradient in gradients]
-        total = float((losses * chunk.weights).sum(dtype=np.float64))
-        return total, gradients[0] * (scale * chunk.weights[:, None]) if gradients else None
+        gradient = gradients[0] * (scale * chunk.weights[:, None]) if gradients else None
+        return losses * chunk.weights, gradient
 
     def bytes(self, tokens: int) -> float:
         band, width = self._bands[0][1], self._width
         return 4 * (2 * band * width + 2 * tokens * band + 8 * tokens * width)
+
+    @functools.cached_property
+    def _rounded(self) -> _Graph:
+        return self._load(functools.partial(self._losses, gradient=False), int8=True)
 
     @functools.cached_property
     def _rows(self) -> _Graph:
@@ -121,8 +128,8 @@ class TrainedHead(_Head):
         self._train, self._band = self._load(self._softmax), self._load(self._band_gradients)
 
     def loss(
-        self, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
-    ) -> tuple[float, Array | None]:
+        self, exact: bool, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
+    ) -> tuple[Array, Array | None]:
         """As `FrozenHead.loss`. It also adds the head's own gradients `into` their arrays."""
         head, (hidden, labels, weights, smoothing) = self._head, chunk
         scale, matrix = np.float32(head.scale), values[name_of(head.matrix)]
@@ -138,12 +145,12 @@ class TrainedHead(_Head):
         # The two terms are rounded apart, so a sure answer may come out just below zero.
         losses = np.maximum(log_sums[:, 0] - _dots(feeds["hidden"], target) - offset, 0)
         if into is None:
-            return float(losses @ weights), None
+            return losses * weights, None
         (probabilities, average), factors = others, scale * weights[:, None]
         probabilities[np.arange(len(labels)), labels] -= 1 - smoothing
         feeds = {"errors": probabilities, "hidden": hidden * factors, "factors": factors}
         self._add_gradients(feeds | {"spread": np.array(smoothing / self._classes, "f")}, into)
-        return float(losses @ weights), (average - target) * factors
+        return losses * weights, (average - target) * factors
 
     def bytes(self, tokens: int) -> float:
         band, width = min(cross_entropy.BAND, self._classes), self._width

@@ -4,8 +4,9 @@ import functools
 import math
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.dims import dims_of, known
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.walk import OWN_STAGE, reads
+from onnxtrain.losses.cross_entropy import GROUPS
 from onnxtrain.losses.linear_head import linear_head
 from onnxtrain.partition.stages import StageGraph
 from onnxtrain.runtime.devices import CPU, on_host
@@ -80,28 +82,16 @@ class LossStage(Stage):
     def forward(
         self, values: Mapping[str, Array], *, save: bool, exact: bool = False
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        hidden, labels, weights = self._given(values)
-        if labels.shape != hidden.shape[1:2] or (labels >= self._classes).any():
-            raise OnnxTrainError(
-                f"The loss needs one label for each of {hidden.shape[1]} tokens, each one of the "
-                f"{self._classes} classes or the ignored value. Check the labels."
-            )
-        given = self._smoothing
-        smoothing = float(on_host(values.get(name_of(given), known(given)))) if given else 0.0
-        found = {name_of(v): np.zeros_like(values[name_of(v)]) for v in self._trained if save}
-        d_hidden, total = np.zeros_like(hidden), 0.0
-        counted = np.flatnonzero(weights)
-        chunks = math.ceil(len(counted) / self._chunk_within(self.most_tokens))
-        for tokens in np.array_split(counted, chunks) if chunks else ():
-            chunk = Chunk(hidden[0, tokens], labels[tokens], weights[tokens], smoothing)
-            run = self._head.loss if self._head else functools.partial(self._as_graph, exact)
-            loss, gradient = run(chunk, values, found if save else None)
-            total += loss
-            if gradient is not None:
-                d_hidden[0, tokens] = gradient
-        if save and self._hidden in self.reached:
-            found[name_of(self._hidden)] = d_hidden
-        return {self.output_names[0]: np.array(total, hidden.dtype)}, found
+        if (groups := values.get(GROUPS)) is None:
+            losses, found = self._losses(values, save, exact)
+            total = np.array(losses.sum(), self._given(values)[0].dtype)
+            return {self.output_names[0]: total}, found
+        # Each group's weight comes only with the backward pass. The head's own gradient needs it.
+        losses, found = self._losses(values, save and not self._trained, exact)
+        if save and self._trained:
+            found = {name: values[name] for name in self.input_names}
+        sums = np.bincount(groups, losses).astype(np.float32)
+        return {self.output_names[0]: sums}, found | {GROUPS: groups}
 
     def backward(
         self,
@@ -112,7 +102,47 @@ class LossStage(Stage):
         again: bool = False,
     ) -> dict[str, Array | Rows]:
         (factor,) = map(on_host, gradients.values())
-        return {n: np.multiply(g, factor, out=None if again else g) for n, g in saved.items()}
+        if GROUPS in saved and self._trained:
+            weights = {name_of(self._weighing): self._given(saved)[2] * factor[saved[GROUPS]]}
+            return {**self._losses({**parameters, **saved, **weights}, True, False)[1]}
+        if GROUPS in saved:
+            factor = factor[saved[GROUPS], None]
+        found = ((name, gradient) for name, gradient in saved.items() if name != GROUPS)
+        return {n: np.multiply(g, factor, out=None if again else g) for n, g in found}
+
+    def _losses(
+        self, values: Mapping[str, Array], save: bool, exact: bool
+    ) -> tuple[Array, dict[str, Array]]:
+        """Terms that add up to each group's loss, and if asked to `save`, the gradients."""
+        hidden, labels, weights = self._given(values)
+        if labels.shape != hidden.shape[1:2] or (labels >= self._classes).any():
+            raise OnnxTrainError(
+                f"The loss needs one label for each of {hidden.shape[1]} tokens, each one of the "
+                f"{self._classes} classes or the ignored value. Check the labels."
+            )
+        given = self._smoothing
+        smoothing = float(on_host(values.get(name_of(given), known(given)))) if given else 0.0
+        found = {name_of(v): np.zeros_like(values[name_of(v)]) for v in self._trained if save}
+        d_hidden, terms = np.zeros_like(hidden), np.zeros(len(labels))
+        run = self._head.loss if self._head else self._as_graph
+        for tokens in self._chunks(np.flatnonzero(weights), values.get(GROUPS)):
+            chunk = Chunk(hidden[0, tokens], labels[tokens], weights[tokens], smoothing)
+            losses, gradient = run(exact, chunk, values, found if save else None)
+            terms[tokens[: len(losses)]] = losses
+            if gradient is not None:
+                d_hidden[0, tokens] = gradient
+        if save and self._hidden in self.reached:
+            found[name_of(self._hidden)] = d_hidden
+        return terms, found
+
+    def _chunks(self, tokens: Array, groups: Array | None) -> Iterator[Array]:
+        """The graph gives one sum for a chunk, so its chunks keep within a group."""
+        edges: Any = (
+            [] if groups is None or self._head else np.flatnonzero(np.diff(groups[tokens])) + 1
+        )
+        for part in np.split(tokens, edges):
+            count = math.ceil(len(part) / self._chunk_within(self.most_tokens))
+            yield from np.array_split(part, count) if count else ()
 
     def hits(self, values: Mapping[str, Array]) -> float:
         """The summed weights of the labels that the head finds likeliest."""
@@ -139,15 +169,15 @@ class LossStage(Stage):
 
     def _as_graph(
         self, exact: bool, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
-    ) -> tuple[float, Array | None]:
+    ) -> tuple[Array, Array | None]:
         names = map(name_of, (self._hidden, self._labels, self._weighing))
         own = dict(zip(names, (chunk.hidden[None], chunk.labels, chunk.weights), strict=True))
         outputs, saved = super().forward({**values, **own}, save=into is not None, exact=exact)
         (loss,) = map(on_host, outputs.values())
         if into is None:
-            return float(loss), None
+            return loss.reshape(1), None
         found = super().backward(values, saved, dict.fromkeys(outputs, np.ones_like(loss)))
         for name, total in into.items():
             total += on_host(found[name])
         gradient = found.get(name_of(self._hidden))
-        return float(loss), None if gradient is None else on_host(gradient)[0]
+        return loss.reshape(1), None if gradient is None else on_host(gradient)[0]

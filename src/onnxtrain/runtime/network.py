@@ -29,7 +29,8 @@ Build = Callable[[ir.Model, Mapping[str, Array]], ir.Model]
 class Network:
     """Takes over `model`, which should be a private copy. The options are `Module`'s.
 
-    The parameters can only be read, and have no gradients, until `hold`.
+    The parameters can only be read, and have no gradients, until `hold`. With
+    `fixed_statistics`, batch norms use their stored ones in training too.
     """
 
     def __init__(
@@ -41,6 +42,8 @@ class Network:
         input_gradients: Sequence[str] = (),
         seed: int = 0,
         compute: Compute | None = None,
+        *,
+        fixed_statistics: bool = False,
     ) -> None:
         self.compute = compute or Compute()
         expose_weights(model)
@@ -59,7 +62,7 @@ class Network:
         self.buffers = {
             name: np.array(array, np.float32 if tensor_of(value).dtype in HALF else None)
             for name, array in statistics.items()
-            if (value := model.graph.initializers.get(name)) is not None
+            if (value := model.graph.initializers.get(name)) is not None and not fixed_statistics
         }
         self._build, self._upstream, self._seed = build, input_gradients, seed
         self._has_modes = modes.has_modes(model.graph) or bool(self.tuning.dropout)
@@ -107,13 +110,13 @@ class Network:
     def owns(self, saved: Saved) -> bool:
         return any(mode.program is saved.program for mode in self._modes.values())
 
-    def deployed(self, parameters: Mapping[str, Array]) -> ir.Model:
+    def deployed(self, parameters: Mapping[str, Array], *, adapters: bool = True) -> ir.Model:
         """The trained model in evaluation mode, without the loss.
 
         `parameters` may hold the buffers too, as a checkpoint's do.
         """
         self.require_unchanged()
-        model = self.tuning.deployed(parameters)
+        model = (self.tuning.deployed if adapters else self.tuning.with_weights)(parameters)
         for name, own in self.buffers.items():
             value, array = model.graph.initializers[name], parameters.get(name, own)
             set_contents(value, ir.Tensor(array.astype(tensor_of(value).dtype.numpy()), name=name))

@@ -42,9 +42,12 @@ Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
 
 
 class Keep(enum.Enum):
-    """What a forward pass keeps for the backward pass. One that keeps nothing is never in int8."""
+    """What a forward pass keeps for the backward pass."""
 
     NOTHING = enum.auto()
+    """And nothing is rounded to int8."""
+    ARITHMETIC = enum.auto()
+    """Nothing, but it rounds as a pass that trains does."""
     ACTIVATIONS = enum.auto()
 
 
@@ -142,7 +145,7 @@ class Program:
             save = keeps and bool(stage.reached) and stage not in tape.recomputed
             with self.lend(stage.parameter_names, False):
                 given = ChainMap(values, parameters)
-                outputs, saved = stage.forward(given, save=save, exact=not keeps)
+                outputs, saved = stage.forward(given, save=save, exact=keep is Keep.NOTHING)
             if stage in tape.recomputed:
                 saved = {name: values[name] for name in stage.input_names}
             tape.stages.append(saved)

@@ -2,6 +2,11 @@
 
 TASKS = {
     "causal-lm": "onnxtrain.tasks.causal_lm:CausalLM",
+    "preference": "onnxtrain.tasks.preference:Preference",
     "classify": "onnxtrain.tasks.classify:Classify",
+    "regress": "onnxtrain.tasks.regress:Regress",
+    "embed": "onnxtrain.tasks.embed:Embed",
+    "tag": "onnxtrain.tasks.tag:Tag",
 }
 """By name, so that `--help` need not import them."""
+FOR_IMAGES = {"classify": "onnxtrain.tasks.classify_images:ClassifyImages"}

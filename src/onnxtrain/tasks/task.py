@@ -3,7 +3,7 @@
 import abc
 import functools
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,13 +12,15 @@ import numpy as np
 
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.corpus import Corpus, Progress, Reading, Selection, Stored
-from onnxtrain.data.records import Columns
+from onnxtrain.data.formats import read_rows
+from onnxtrain.data.records import Columns, Record
+from onnxtrain.data.sources import files_of
 from onnxtrain.export.report.findings import MOST_SCORED, Findings, no_room_for
 from onnxtrain.graph.storage import Array
 from onnxtrain.lora.adapters import LoRA
 from onnxtrain.losses.cross_entropy import LOSS
+from onnxtrain.models.backbone import Backbone
 from onnxtrain.models.decoder import Decoder
-from onnxtrain.models.encoder import Encoder
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.compute import Compute
@@ -26,10 +28,10 @@ from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.ruler import Extent
-from onnxtrain.tasks import TASKS
-from onnxtrain.training.step import Strategy
+from onnxtrain.tasks import FOR_IMAGES, TASKS
+from onnxtrain.training.step import Look, Strategy
 
-Model = TypeVar("Model", Decoder, Encoder)
+Model = TypeVar("Model", bound=Decoder | Backbone)
 Example = TypeVar("Example")
 _USUAL_ROWS = 64
 
@@ -43,6 +45,7 @@ class Defaults:
     lora_lr: float
     batch_size: int
     max_length: int
+    beta: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,14 +56,33 @@ class Recipe:
     lora: LoRA | None = None
     seed: int = 0
     label_smoothing: float = 0.0
+    beta: float | None = None
     batch_size: int = 1
     compute: Compute = field(default_factory=Compute)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.trainable or self.lora)
+
+
+@dataclass(frozen=True)
+class Peek:
+    """The first rows of the data, and the columns that the user has named."""
+
+    rows: Sequence[dict[str, Any]]
+    named: Mapping[str, str]
+
+    def has(self, *groups: Collection[str]) -> bool:
+        """Whether the first row has a column from each group."""
+        return all(not self.rows[0].keys().isdisjoint(names) for names in groups)
 
 
 class Task(abc.ABC, Generic[Model, Example]):
     """A `Learner` for `training.step`. Rows are read, and the network is built, on first use."""
 
-    opens: ClassVar[type[Decoder | Encoder]]
+    opens: ClassVar[type[Decoder | Backbone]]
+    makes: ClassVar[str]
+    """What a message calls the result."""
     options: ClassVar[Collection[str]] = ()
     """Those that it takes, of the options that not every task does."""
     metrics: Sequence[str] = ("loss",)
@@ -69,16 +91,26 @@ class Task(abc.ABC, Generic[Model, Example]):
     """The most that run at a time, unless one row has more. The memory plan may lower it."""
     compares_with_base = False
     """Whether the model can be scored before it is trained."""
+    rounding_metric = "loss"
+    """The score of `evaluate` that shows what rounding the weights has cost."""
+    find = staticmethod(files_of)
+    is_trial = False
+    """Whether the steps are only timed, and change nothing."""
 
     def __init__(self, model: Model, reading: Reading, recipe: Recipe, observer: Observer) -> None:
         self.model: Model = model
         self.reading, self.recipe, self.observer = reading, recipe, observer
-        self.corpus = Corpus(reading, self.read, observer)
+        self.corpus = Corpus(reading, self.read, self.find, observer)
         self.lr_scales: dict[str, float] = {}
 
     @staticmethod
     @abc.abstractmethod
     def defaults(model: Model) -> Defaults: ...
+
+    @staticmethod
+    def recognises(peek: Peek) -> bool:
+        """Whether such rows can only be for this task. A model's usual task need not say."""
+        return False
 
     @abc.abstractmethod
     def read(self, files: list[Path], progress: Progress) -> Stored[Example]: ...
@@ -92,7 +124,8 @@ class Task(abc.ABC, Generic[Model, Example]):
         """The model with its loss."""
 
     @abc.abstractmethod
-    def micro_batches(self, rows: Sequence[Example], training: bool) -> Iterator[Feeds]: ...
+    def micro_batches(self, rows: Sequence[Any], training: bool) -> Iterator[Feeds]:
+        """Of the rows that `prepared` gives."""
 
     @abc.abstractmethod
     def sample(self, lengths: Sequence[int]) -> Feeds:
@@ -105,6 +138,10 @@ class Task(abc.ABC, Generic[Model, Example]):
     @abc.abstractmethod
     def write(self, parameters: Mapping[str, Array], target: Path) -> None:
         """Fill the folder with what deploys."""
+
+    @abc.abstractmethod
+    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, Any]:
+        """The scores of the model as it is."""
 
     @abc.abstractmethod
     def findings(self, tuned: ModelFolder, rows: Selection[Example]) -> Findings:
@@ -143,7 +180,27 @@ class Task(abc.ABC, Generic[Model, Example]):
     def tally(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Sequence[float]:
         return [float(outputs[LOSS])]
 
-    def usual_rows(self) -> list[Example]:
+    def seeds(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Feeds:
+        return {LOSS: np.ones_like(outputs[LOSS])}
+
+    @property
+    def remembered(self) -> dict[str, Array]:
+        return {}
+
+    def prepared(self, rows: Sequence[Example], strategy: Strategy, look: Look) -> Sequence[Any]:
+        return rows
+
+    def results(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Iterable[tuple[Any, Array]]:
+        raise NotImplementedError("Only a task that looks at its rows needs this.")
+
+    def result_size(self, row: Any) -> int:
+        raise NotImplementedError("Only a task that looks at its rows needs this.")
+
+    def question_rows(self, path: Path) -> Iterator[Record]:
+        notify, encoding = self.observer.notify, self.reading.encoding
+        return read_rows(path, self.question_columns, notify, encoding=encoding, prose=True)
+
+    def usual_rows(self) -> list[Any]:
         rows = self.corpus.train.spread(min(_USUAL_ROWS, self.recipe.batch_size))
         return [rows[index] for index in range(len(rows))]
 
@@ -155,23 +212,11 @@ class Task(abc.ABC, Generic[Model, Example]):
         footprint, most = self.footprint(training=True), type(self).micro_batch_tokens
         return Demand(training, footprint, self.largest, most, other_programs=[scoring])
 
-    def evaluate(self, rows: Selection[Example], activity: str = "Scoring") -> dict[str, Any]:
-        """The metrics of the model as it is."""
-        strategy = Strategy()
-        strategy.learner, strategy.network = self, self.network
-        return self.means(strategy.score, rows, activity)
-
-    def means(
-        self,
-        score: Callable[[list[Example]], Array],
-        rows: Selection[Example],
-        activity: str,
-        ranks: int = 1,
-    ) -> dict[str, float]:
-        """`score` gives each metric's sum over some rows."""
+    def validate(self, strategy: Strategy, rows: Selection[Example]) -> dict[str, float]:
+        """The scores that a run logs, the loss first."""
         sums, count = np.zeros(len(self.metrics)), 0
-        for group in rows.groups(self.scored_together * ranks, activity, self.observer):
-            sums += score(group)
+        for group in rows.groups(self.scored_together * strategy.size, "Validating", self.observer):
+            sums += strategy.score(group)
             count += self.count(group)
         return dict(zip(self.metrics, (sums / count).tolist(), strict=True))
 
@@ -189,12 +234,13 @@ class Task(abc.ABC, Generic[Model, Example]):
         return pace * min(len(rows), MOST_SCORED)
 
     def _notify_padding(self, because: str | None) -> None:
-        if because and (self.recipe.trainable or self.recipe.lora):
+        if because and self.recipe.trains:
             self.observer.notify(
                 f"Rows are computed with their padding, which is slower: {because}."
             )
 
 
-def task_named(name: str) -> type[Task[Any, Any]]:
-    kind: type[Task[Any, Any]] = pkgutil.resolve_name(TASKS[name])
+def task_named(name: str, folder: ModelFolder | None = None) -> type[Task[Any, Any]]:
+    for_images = folder and name in FOR_IMAGES and folder.kind == "images"
+    kind: type[Task[Any, Any]] = pkgutil.resolve_name((FOR_IMAGES if for_images else TASKS)[name])
     return kind

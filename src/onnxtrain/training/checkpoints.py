@@ -33,6 +33,8 @@ class Checkpoint:
     """How much of the log belongs to the steps up to this one."""
     parameters: Mapping[str, Array]
     optimizer: Mapping[str, Array]
+    remembered: Mapping[str, Array]
+    """Only a task that has something to remember writes these."""
 
     def restore(self, parameters: Mapping[str, Array]) -> None:
         require_shapes(self.parameters, {name: array.shape for name, array in parameters.items()})
@@ -130,11 +132,12 @@ def _load(path: Path) -> Checkpoint:
     for name in itertools.chain(*state["files"].values()):
         if _checksum(path / Path(name).name) != state["crc32"][name]:
             raise OnnxTrainError(f"{name} is not as it was written.")
-    parameters, optimizer = (
-        dict(pair for name in state["files"][kind] for pair in _mapped(path / Path(name).name))
-        for kind in ("parameters", "optimizer")
+    files = {"remembered": []} | state["files"]
+    groups = (
+        dict(pair for name in files[kind] for pair in _mapped(path / Path(name).name))
+        for kind in ("parameters", "optimizer", "remembered")
     )
-    return Checkpoint(state["step"], state["metrics_bytes"], parameters, optimizer)
+    return Checkpoint(state["step"], state["metrics_bytes"], *groups)
 
 
 def _mapped(path: Path) -> Iterator[tuple[str, Array]]:

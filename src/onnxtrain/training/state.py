@@ -14,6 +14,7 @@ from onnxtrain.training.step import Strategy
 _OWNERS: dict[str, Callable[[str], str]] = {
     "parameters": lambda key: key,
     "optimizer": lambda key: key.rpartition("/")[0],
+    "remembered": lambda key: "",
 }
 """From an array's key to the parameter that it belongs to."""
 
@@ -51,7 +52,9 @@ class State:
 
     def _groups(self) -> dict[str, dict[str, Array]]:
         parameters = self._strategy.parameters | self._strategy.network.buffers
-        return {"parameters": parameters, "optimizer": self._optimizer.state_dict()}
+        groups = {"parameters": parameters, "optimizer": self._optimizer.state_dict()}
+        remembered = self._strategy.learner.remembered
+        return groups | ({"remembered": remembered} if remembered else {})
 
     def _gathered(self, kind: str, parts: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         return ((key, self._strategy.gather(_OWNERS[kind](key), a)) for key, a in parts.items())

@@ -9,15 +9,15 @@ rows or stages, and who holds which parameters.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from onnxtrain.arrays import Feeds, clear
 from onnxtrain.graph.storage import Array
-from onnxtrain.losses.cross_entropy import LOSS
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.network import Network
@@ -27,6 +27,10 @@ from onnxtrain.training.optimizers import AdamW, limit_norm, squared_norm, step_
 
 Json = TypeVar("Json")
 MAX_GRAD_NORM = 1.0
+ROWS = "rows"
+"""Among a micro-batch's feeds, and no input of the graph: its rows, for the task's own use."""
+Look = Callable[[Sequence[Any]], list[Array]]
+"""Gives each row's result, from a forward pass alone."""
 
 
 class Learner(Protocol):
@@ -37,16 +41,31 @@ class Learner(Protocol):
 
     @property
     def network(self) -> Network:
-        """The parameters, their gradients, and a program whose output `loss` is a sum."""
+        """The parameters, their gradients, and the program."""
+
+    @property
+    def remembered(self) -> dict[str, Array]:
+        """What the task has computed once, and a checkpoint is to keep."""
 
     def count(self, rows: Sequence[Any]) -> int:
-        """How many terms the rows add to that sum: their supervised tokens, say."""
+        """How many terms the rows add to the loss: their supervised tokens, say."""
+
+    def prepared(self, rows: Sequence[Any], strategy: "Strategy", look: Look) -> Sequence[Any]:
+        """The rows, with whatever their loss needs to know from a first pass. Most need none."""
 
     def micro_batches(self, rows: Sequence[Any], training: bool) -> Iterator[Feeds]:
         """The rows as the program's inputs, as many at a time as the memory plan allows."""
 
     def tally(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Sequence[float]:
         """Each metric's sum over a micro-batch."""
+
+    def seeds(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Feeds:
+        """The gradient of that sum of losses, for the program's outputs."""
+
+    def results(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Iterable[tuple[Any, Array]]:
+        """Rows, each with its result or with a term of it."""
+
+    def result_size(self, row: Any) -> int: ...
 
     def usual_rows(self) -> Sequence[Any]:
         """Some rows that stand for all, so that a pipeline can be balanced."""
@@ -55,6 +74,27 @@ class Learner(Protocol):
 
     def demand(self) -> Demand:
         """What the largest batch asks of memory."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One way through some rows. `note` sees each micro-batch's feeds and outputs."""
+
+    training: bool
+    note: Callable[[Feeds, Mapping[str, Array]], object]
+    seed: int = 0
+    """Dropout's."""
+    weight: float | None = None
+    """Of each term of the loss. Without one there is no backward pass."""
+
+    @property
+    def keep(self) -> Keep:
+        if self.weight is not None:
+            return Keep.ACTIVATIONS
+        return Keep.ARITHMETIC if self.training else Keep.NOTHING
+
+    def weighted(self, seeds: Feeds) -> Feeds:
+        return {name: np.asarray(dy * (self.weight or 0)) for name, dy in seeds.items()}
 
 
 class Strategy:
@@ -82,7 +122,7 @@ class Strategy:
         began = time.perf_counter()
         clear(self.gradients.values())
         with abandonable():  # So far only gradients change.
-            loss = self.accumulate(rows, number - 1)
+            means = self.accumulate(rows, number - 1)
         self.network.require_unchanged()
         norm = math.sqrt(self.from_all([squared_norm(self._counted())]).sum())
         limit_norm(self.gradients, norm, MAX_GRAD_NORM)
@@ -91,7 +131,7 @@ class Strategy:
         updated, lr = step_by_norm(optimizer, norm)
         return {
             "step": number,
-            "loss": loss if math.isfinite(loss) else None,
+            **{name: mean if math.isfinite(mean) else None for name, mean in means.items()},
             "grad_norm": norm if updated else None,
             "lr": lr,
             "seconds": round(time.perf_counter() - began, 6),
@@ -100,39 +140,62 @@ class Strategy:
             **({} if updated else {"skipped": True}),
         }
 
-    def accumulate(self, rows: Sequence[Any], seed: int) -> float:
-        """Add the gradient of the rows' mean loss, and return that loss. `seed` is dropout's."""
+    def accumulate(self, rows: Sequence[Any], seed: int) -> dict[str, float]:
+        """Add the gradient of the rows' mean loss, and return each metric's mean."""
         # Every term has the whole batch's weight, so no way to divide the rows changes the result.
         weight = 1 / self.learner.count(rows)
-        return weight * float(self.from_all(self._run(rows, weight, seed))[:, 0].sum())
+        sums = self._tallied(rows, True, seed, weight)
+        return dict(zip(self.learner.metrics, (weight * sums).tolist(), strict=True))
 
     def score(self, rows: Sequence[Any]) -> Array:
         """Each metric's sum, without dropout, label smoothing or int8."""
-        return np.asarray(self.from_all(self._run(rows, None, 0)).sum(0))
+        return self._tallied(rows, False, 0, None)
 
-    def _run(self, rows: Sequence[Any], weight: float | None, seed: int) -> Array:
-        """This rank's part of the work, and of the sums. Without a `weight` it only scores."""
-        sums = np.zeros(len(self.learner.metrics))
-        for feeds in self._micro_batches(rows, weight is not None, seed, self.rank):
-            sums += self._forward_and_backward(feeds, weight)
-        return sums
+    def look(self, rows: Sequence[Any], training: bool = False, seed: int = 0) -> list[Array]:
+        """Each row's result as a vector, on every rank."""
+        edges = np.cumsum([0, *map(self.learner.result_size, rows)])
+        sums = np.zeros(edges[-1])
+        own = {id(row): sums[a:b] for row, a, b in zip(rows, edges, edges[1:], strict=False)}
 
-    def _micro_batches(self, rows: Sequence[Any], training: bool, *seeds: int) -> Iterator[Feeds]:
-        self.network.reseed(*seeds)
-        for inputs in self.learner.micro_batches(rows, training) if rows else ():
-            yield self.network.feeds(inputs, training)
+        def note(feeds: Feeds, outputs: Mapping[str, Array]) -> None:
+            for row, result in self.learner.results(feeds, outputs):
+                own[id(row)] += result.reshape(-1)
 
-    def _forward_and_backward(self, feeds: Feeds, weight: float | None) -> Sequence[float]:
+        self._run(rows, Pass(training, note, seed))
+        return np.split(self.from_all(sums).sum(0), edges[1:-1])
+
+    def _tallied(
+        self, rows: Sequence[Any], training: bool, seed: int, weight: float | None
+    ) -> Array:
+        learner, sums = self.learner, np.zeros(len(self.learner.metrics))
+
+        def note(feeds: Feeds, outputs: Mapping[str, Array]) -> None:
+            sums[...] += learner.tally(feeds, outputs)
+
+        rows = learner.prepared(rows, self, lambda some: self.look(some, training, seed))
+        self._run(rows, Pass(training, note, seed, weight))
+        return np.asarray(self.from_all(sums).sum(0))
+
+    def _run(self, rows: Sequence[Any], work: Pass) -> None:
+        """This rank's part of the work."""
+        for feeds in self._micro_batches(rows, work, self.rank):
+            self._forward_and_backward(feeds, work)
+
+    def _micro_batches(self, rows: Sequence[Any], work: Pass, part: int) -> Iterator[Feeds]:
+        self.network.reseed(work.seed, part)
+        for inputs in self.learner.micro_batches(rows, work.training) if rows else ():
+            yield self.network.feeds(inputs, work.training)
+
+    def _forward_and_backward(self, feeds: Feeds, work: Pass) -> None:
         """A stage is about a layer, with an ONNX graph for each pass."""
-        network, training = self.network, weight is not None
-        mode, keep = network.mode(training), Keep.ACTIVATIONS if training else Keep.NOTHING
+        network, mode = self.network, self.network.mode(work.training)
         # The tape holds what each stage saved, or only its inputs if it is to be recomputed.
-        outputs, tape = mode.program.forward(feeds, network.parameters, keep)
-        mode.take_statistics(outputs, network.buffers)
-        if training:
-            seeds = {LOSS: np.full_like(outputs[LOSS], weight)}
+        outputs, tape = mode.program.forward(feeds, network.parameters, work.keep)
+        work.note(feeds, outputs)
+        if work.weight is not None:
+            mode.take_statistics(outputs, network.buffers)
+            seeds = work.weighted(self.learner.seeds(feeds, outputs))
             mode.program.backward(tape, seeds, network.parameters, into=network.gradients)
-        return self.learner.tally(feeds, outputs)
 
     # What follows is trivial in one process.
 

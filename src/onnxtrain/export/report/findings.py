@@ -1,6 +1,6 @@
 """What the deployed model does with a few rows, on the stock runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from onnxtrain.graph import mapping
 from onnxtrain.runtime.session import shrink_arena
 from onnxtrain.units import show_bytes
 
-ANSWER_TOKENS, MOST_SCORED = 64, 2000
+ANSWER_TOKENS, MOST_SCORED, MOST_CELLS = 64, 2000, 12
 _BYTES_PER_BYTE, _WORKING_BYTES = 1.4, 150 * 10**6
 """What the stock runtime takes for a model's files, and beyond them."""
 
@@ -18,10 +18,11 @@ _BYTES_PER_BYTE, _WORKING_BYTES = 1.4, 150 * 10**6
 class Findings:
     held_out: bool = True
     answers: list[dict[str, str]] = field(default_factory=list)
-    scored: int = 0
-    wrong: int = 0
-    confusions: list[tuple[str, str, int]] = field(default_factory=list)
-    """The true label, the predicted one, and how often."""
+    title: str = ""
+    summary: str = ""
+    """What stands between "The deployed model" and "validation rows"."""
+    heads: Sequence[str] = ()
+    cells: Sequence[Sequence[object]] = ()
     left_out: str | None = None
     """Why there are none."""
 
