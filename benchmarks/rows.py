@@ -181,6 +181,32 @@ ROWS = (
         warmup=2,
     ),
     Row(
+        name="dpo",
+        title="SmolLM2-135M int4, DPO with LoRA 16, pairs of chats in batches of 8",
+        contenders=(
+            _ours("{smol} --data {preferences} --batch-size 8"),
+            _worker("trl", "TRL", "trl_dpo {smol_float} {preferences}"),
+            _worker(
+                "trl-checkpointing",
+                "TRL, checkpointing",
+                "trl_dpo {smol_float} {preferences} --checkpointing",
+            ),
+        ),
+        baseline="trl",
+        steps=5,
+    ),
+    Row(
+        name="embed",
+        title="MiniLM, all weights, ranking loss, pairs from Banking77 in batches of 32",
+        contenders=(
+            _ours("Xenova/all-MiniLM-L6-v2 --data {related}"),
+            _worker("sentence-transformers", "Sentence Transformers", "ranking {related}"),
+        ),
+        baseline="sentence-transformers",
+        steps=22,
+        warmup=2,
+    ),
+    Row(
         name="resnet",
         title="ResNet-18, all weights, AdamW, 8 x 224 x 224",
         contenders=(

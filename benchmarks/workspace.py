@@ -32,7 +32,13 @@ _RECIPES = {
     ],
     "compiled": [],
 }
-_TEXTS = {"text": texts.write_plain, "tenfold": texts.write_tenfold}
+_TEXTS = {
+    "text": (texts.write_plain, "train"),
+    "tenfold": (texts.write_tenfold, "train"),
+    "preferences": (texts.write_preferences, "train"),
+    "related": (texts.write_related, "banking"),
+}
+"""Each with the file that it is made from."""
 
 
 class Workspace:
@@ -61,7 +67,8 @@ class Workspace:
     def _text(self, name):
         """Written afresh, since the data may not be that of the last run."""
         path = self.folder / f"{name}.jsonl"
-        _TEXTS[name](self["train"], path)
+        write, source = _TEXTS[name]
+        write(self[source], path)
         return path
 
     def _prepared(self, name):
