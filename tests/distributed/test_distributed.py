@@ -17,6 +17,7 @@ import pytest
 import ranks
 import tools
 import torch
+from encoders import write_rows
 from graphs import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,6 +26,7 @@ from language import read_log
 from onnxtrain import machine
 from onnxtrain.distributed import launch
 from onnxtrain.distributed.ranks import divide
+from tests.tasks import test_embed, test_preference
 from tests.tasks.test_classify import TEXTS, export
 
 MODES = ["data", "zero3", "pipeline"]
@@ -49,6 +51,8 @@ def jobs(built, chats, tmp_path_factory):
     export(folder)
     table = folder / "colours.csv"
     table.write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in TEXTS[:11]))
+    related = write_rows(folder / "related.jsonl", test_embed.ROWS)
+    preferences = write_rows(folder / "preferences.jsonl", test_preference.ROWS)
     choices = {
         "int4 LoRA": [built(), "--data", chats, "--valid", chats, "--rank", 3],
         "all of a tied model": [
@@ -57,6 +61,8 @@ def jobs(built, chats, tmp_path_factory):
         ],
         "the last layer": [built(), "--data", chats, "--valid", chats, "--train", "last:1"],
         "a classifier": [folder, "--data", table, "--valid", table],
+        "an embedder": [folder, "--data", related, "--valid", related],
+        "DPO": [built(), "--data", preferences, "--valid", preferences, "--rank", 3],
     }
     common = ["--batch-size", 5, "--lr", 1e-3, "--schedule", "constant", "--steps", 4]
     common += ["--precision", "fp32"]
@@ -81,6 +87,7 @@ def assert_like_one_process(run, alone):
         *((mode, job) for mode in MODES for job in ("int4 LoRA", "all of a tied model")),
         *((mode, "a classifier") for mode in MODES),
         ("pipeline", "the last layer"),
+        *((mode, job) for mode in MODES[1:] for job in ("an embedder", "DPO")),
     ],
 )
 def test_two_ranks_give_the_results_of_one_process(mode, job, jobs, cli, tmp_path):

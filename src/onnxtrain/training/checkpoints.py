@@ -17,7 +17,8 @@ from onnxtrain.files import NewerFormatError, new_folder, read_versioned, write_
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""From 2 there may be `remembered` files."""
 FILE_BYTES = 1 << 27
 """A file ends once it has this much, so that a leader never holds more of other ranks' state."""
 KEPT = 3
