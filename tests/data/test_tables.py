@@ -15,6 +15,8 @@ from tiny_models import make_tokenizer
 
 from onnxtrain import OnnxTrainError
 from onnxtrain.data.labelled import Labelled
+from onnxtrain.data.labels import number_in
+from onnxtrain.data.records import BadRowError
 from tests.data.test_formats import as_parquet
 
 ROWS = [("café, red; green", "a"), ('what is "blue"\nplus red', "b c"), ("red", "7")]
@@ -204,6 +206,18 @@ def test_lists_of_zeros_and_ones_are_switches(read):
     rows = [("red", "[1, 0, 1]"), ("blue", "[0. 0. 0.]")]
     assert [label for _, label in read(table(rows=rows))] == [("0", "2"), ()]
     assert "a 0 or 1 for 3 classes" in read.notices
+
+
+def test_a_number_is_read_only_where_it_leaves_no_doubt():
+    assert [number_in(each, "a") for each in (3, " 0,5", "\u22121.5", "1e3")] == [
+        3,
+        0.5,
+        -1.5,
+        1000,
+    ]
+    for doubtful in ("1,234", "1.234,5", "(1.5)", "nan", "inf", True, None):
+        with pytest.raises(BadRowError, match='"a" is'):
+            number_in(doubtful, "a")
 
 
 def test_a_column_that_is_not_read_is_counted(read):

@@ -167,6 +167,9 @@ def test_a_tagger_resumes_exactly_and_reads_past_its_length(bert, tmp_path):
     words = ["what", "redish", "sky", "grass"]
     once, twice, plain = run.predict([{"tokens": words}, {"tokens": words * 2}, {"text": "a, a"}])
     assert twice["tags"] == once["tags"] * 2 and len(plain["tags"]) == 3
+    (tmp_path / "prose.txt").write_text("what redish sky grass\n")
+    onnxtrain.jobs.predict(run.path, tmp_path / "prose.txt", tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["tags"] == once["tags"]
 
 
 def test_scores_match_scikit_learn_and_scipy(bert, tmp_path):

@@ -31,7 +31,9 @@ def is_fraction(value: Any) -> bool:
 
 
 def number_in(value: Any, column: str) -> float:
-    text = str(value).strip()
+    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    if value is None or not text:
+        raise BadRowError(f'"{column}" is empty. Fill it in')
     if _THOUSANDS.fullmatch(text):
         raise BadRowError(f'"{column}" is {text}, whose comma may mark thousands. Write it without')
     try:
@@ -39,7 +41,9 @@ def number_in(value: Any, column: str) -> float:
     except ValueError:
         number = math.nan
     if not abs(number) < _LARGEST:
-        raise BadRowError(f'"{column}" is not a number of a usable size. Fix it')
+        raise BadRowError(
+            f'"{column}" is "{text[:40]}", and needs a plain number such as -1234.5. Fix it'
+        )
     return number
 
 

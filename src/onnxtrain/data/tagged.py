@@ -39,7 +39,9 @@ class Words:
         self._names = [tidy(reading.text_column)] if reading.text_column else [*WORDS]
         self.tag_names = [tidy(reading.label_column)] if reading.label_column else [*TAGS]
         flags = "--text-column and --label-column"
-        self.columns = Columns([*self._names, *self.tag_names, "text"], flags, tagged=True)
+        self.columns = Columns([*self._names, *self.tag_names], flags, tagged=True)
+        # Without tags to check, a line of prose could pass for a word and its columns.
+        self.question_columns = Columns([*self._names, "text"], "--text-column")
         # For a byte-level tokenizer, a word begins with its space.
         bare, spaced = (each.ids for each in encode(tokenizer, ["a", " a"], special=False))
         self._gap = " " * (len(bare) == len(spaced) and bare != spaced)

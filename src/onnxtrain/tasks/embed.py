@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
-from onnxtrain.data.columns import TEXTS, unlabelled_columns
+from onnxtrain.data.columns import LABELS, SCORES, TEXTS, unlabelled_columns
 from onnxtrain.data.corpus import Progress
 from onnxtrain.data.records import Columns, text_of, tidy
 from onnxtrain.data.related import ANCHORS, DOCUMENTS, POSITIVES, Related, RelatedTexts
@@ -66,7 +66,7 @@ class Embed(EncoderTask[Related]):
 
     @staticmethod
     def recognises(peek: Peek) -> bool:
-        has_label = peek.has(["label", "labels", "score"]) or "label_column" in peek.named
+        has_label = peek.has([*LABELS, *SCORES]) or "label_column" in peek.named
         return peek.has(ANCHORS, POSITIVES) and not has_label
 
     @property

@@ -20,6 +20,8 @@ from onnxtrain.graph.storage import Array
 from onnxtrain.losses.cross_entropy import GROUPS, LOSS, targets
 from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.decoder_graph import PLACES
+from onnxtrain.passes import modes
+from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.ruler import Extent
 from onnxtrain.tasks.decoder_task import DecoderTask
 from onnxtrain.tasks.task import Defaults, Peek
@@ -47,6 +49,14 @@ class Preference(DecoderTask[Pair]):
         tokenizer, sees = self.model.tokenizer(self.reading.today), self.model.sees_images
         reading, vocabulary = self.reading, self.vocabulary
         return Preferences(files, tokenizer, reading, vocabulary, progress, sees_images=sees)
+
+    def build(self) -> Network:
+        if self.recipe.trains and modes.has_modes(self.model.model().graph):
+            self.observer.notify(
+                "The model has dropout of its own, which adds noise to DPO's reference. "
+                "Export it in evaluation mode."
+            )
+        return super().build()
 
     def sequence_of(self, row: Pair) -> Row:
         return row.answers[0]

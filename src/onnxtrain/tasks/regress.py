@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
+from onnxtrain.data.columns import LABELS as CLASSES
 from onnxtrain.data.columns import SCORES
 from onnxtrain.data.corpus import Progress
 from onnxtrain.data.labelled import Example, Scored
@@ -36,16 +37,13 @@ class Regress(HeadTask[Example]):
     def recognises(peek: Peek) -> bool:
         """A few fractions may be slips among classes, and a few values may be classes' codes."""
         named = peek.named.get("label_column")
-        for column in [named] if named else Scored.USUAL:
-            if values := [
-                str(row[column]).strip() for row in peek.rows if is_filled(row.get(column))
-            ]:
-                is_varied = len(set(values)) > min(_MOST_CLASSES, len(values) / 2)
-                fractions, numbers = (
-                    np.mean(list(map(t, values))) for t in (is_fraction, is_number)
-                )
-                return bool(fractions > 0.1 and numbers > 0.9 and (is_varied or column in SCORES))
-        return False
+        column = named or next(filter(peek.rows[0].__contains__, [*CLASSES, *SCORES]), "")
+        values = [str(row[column]).strip() for row in peek.rows if is_filled(row.get(column))]
+        if not values or not (named or column in Scored.USUAL):
+            return False
+        is_varied = len(set(values)) > min(_MOST_CLASSES, len(values) / 2)
+        fractions, numbers = (np.mean(list(map(test, values))) for test in (is_fraction, is_number))
+        return bool(fractions > 0.1 and numbers > 0.9 and (is_varied or column in SCORES))
 
     def dataset(self, files: list[Path], progress: Progress) -> Scored:
         if len(self.head.classes) > 1:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.arrays import Feeds
+from onnxtrain.data.columns import LABELS
 from onnxtrain.data.corpus import Progress
 from onnxtrain.data.records import Columns
 from onnxtrain.data.tagged import TAGS, WORDS, Sentence, Tagged, Words, first_tokens
@@ -32,10 +33,11 @@ class Tag(HeadTask[Sentence]):
 
     @staticmethod
     def recognises(peek: Peek) -> bool:
-        """Beside a `label` for the whole sentence, there is doubt."""
-        words = [peek.named["text_column"]] if "text_column" in peek.named else WORDS
-        tags = [peek.named["label_column"]] if "label_column" in peek.named else TAGS
-        return peek.has({*words} & {*WORDS}, tags) and not peek.has({"label"} - {*tags})
+        """Beside a label for the whole sentence, there is doubt."""
+        lists = {name for name, value in peek.rows[0].items() if str(value).startswith("[")}
+        words = {peek.named["text_column"]} if "text_column" in peek.named else {*WORDS}
+        tags = {peek.named["label_column"]} if "label_column" in peek.named else {*TAGS}
+        return peek.has(words & lists, tags & lists) and not peek.has({*LABELS} - tags)
 
     def dataset(self, files: list[Path], progress: Progress) -> Tagged:
         return Tagged(files, self._words, self.reading, self.head.classes or None, progress)
@@ -89,7 +91,7 @@ class Tag(HeadTask[Sentence]):
 
     @property
     def question_columns(self) -> Columns:
-        return self._words.columns
+        return self._words.question_columns
 
     def question(self, fields: dict[str, Any]) -> list[str]:
         encodable("".join(words := self._words.asked_in(fields)))
