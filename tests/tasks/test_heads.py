@@ -25,6 +25,7 @@ from sklearn.metrics import f1_score
 
 import onnxtrain
 from onnxtrain import OnnxTrainError
+from onnxtrain.tasks.encoder_task import EncoderTask
 from onnxtrain.tasks.scores import spearman
 
 SEQUENCE, TOKEN = (
@@ -146,6 +147,16 @@ def test_a_run_ships_what_it_has_learned(kind, form, bert, tmp_path):
     if form == "int8":
         with pytest.raises(OnnxTrainError, match="cannot be merged"):
             run.export("merged")
+
+
+def test_a_runtime_that_scores_worse_than_training_is_told(bert, tmp_path, monkeypatch, capsys):
+    folder = shutil.copytree(source := bert(None, folds=True)[0], tmp_path / "base")
+    quantize_dynamic(source / "onnx/model.onnx", folder / "onnx/model.onnx")
+    deployed, rows = EncoderTask.deployed, ROWS["pairs"]
+    for sign in (1, -1):
+        monkeypatch.setattr(EncoderTask, "deployed", lambda *a, s=sign: s * np.array(deployed(*a)))
+        onnxtrain.finetune(folder, rows, tmp_path / str(sign), valid=rows, steps=10, lr=1e-2)
+        assert ("x64quantprecision" in capsys.readouterr().err) == (sign < 0)
 
 
 def test_merging_lora_into_float_weights_is_exact(bert, tmp_path):

@@ -216,6 +216,8 @@ class Finetuning:
             write_card(target, self._folder, step)
         self._folder.finish(step)
         self._tell_choice(step)
+        if (loss := validation.losses.get(step)) is not None:
+            plan.task.check_deployed(self._folder.model, loss, plan.settings.max_memory)
 
     def _tell_choice(self, step: int) -> None:
         losses, best, notify = self._validation.losses, self._validation.best, self._observer.notify

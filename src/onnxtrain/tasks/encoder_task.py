@@ -3,10 +3,11 @@
 import abc
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import onnx_ir as ir
 import tokenizers
@@ -14,7 +15,7 @@ import tokenizers
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.corpus import Selection
 from onnxtrain.data.tokenizer import Text, encode
-from onnxtrain.export.report.findings import MOST_SCORED, Findings
+from onnxtrain.export.report.findings import MOST_SCORED, Findings, no_room_for
 from onnxtrain.graph import editing, storage
 from onnxtrain.graph.storage import Array
 from onnxtrain.graph.walk import free_values, nodes_for
@@ -87,7 +88,10 @@ class EncoderTask(Task[Backbone, Example]):
             layers = [each.name for each in linears if each.weight.name not in head]
             lora = replace(lora, targets=layers) if layers or not head else None
         if recipe.lora and not lora:
-            self.observer.notify("The model has no linear layer for LoRA, so only its head trains.")
+            self.observer.notify(
+                "The model has no linear layer for LoRA, so only its head trains. With --train "
+                "all, its weights do too, and become floats."
+            )
         # Weights that only other outputs read, such as a pooler's, can have no gradient.
         unread = [f"!{w.name}" for w in layer_weights(model.graph) if w.value not in read]
         has_others = bool(recipe.trainable) and len(model.graph.outputs) > 1
@@ -137,9 +141,22 @@ class EncoderTask(Task[Backbone, Example]):
         )
 
     def findings(self, tuned: ModelFolder, rows: Selection[Example]) -> Findings:
-        task = type(self)(self.opens(tuned), self.reading, Recipe(), self.observer)
-        groups = rows.spread(MOST_SCORED).groups(self.scored_together, "Scoring", self.observer)
+        task, groups = self._as_shipped(tuned, rows)
         return task.shown(groups, task.deployed)
+
+    def check_deployed(self, tuned: Path, loss: float, limit: int | None) -> None:
+        rows = self.corpus.valid
+        if not rows or not self.model.has_quantized_weights or no_room_for(tuned.iterdir(), limit):
+            return
+        task, groups = self._as_shipped(ModelFolder.at(tuned), rows)
+        found = task.scores(groups, task.deployed)["loss"]
+        if not math.isclose(found, min(found, loss), rel_tol=0.25, abs_tol=0.05):
+            self.observer.notify(
+                f"On the stock runtime here, the model's validation loss is {found:.4f}, and not "
+                f"{loss:.4f}. Its 8-bit kernels can overflow on x86 processors without VNNI. Set "
+                "session.x64quantprecision to 1 in your app, or start from a file that was "
+                "quantized with reduce_range."
+            )
 
     def deployed(self, rows: Sequence[Any]) -> list[Array]:
         """Each row's result on the stock runtime."""
@@ -177,6 +194,12 @@ class EncoderTask(Task[Backbone, Example]):
             yield encodings
         if cut:
             self.observer.notify(f"{cut} of the texts are cut to {self.reading.max_length} tokens.")
+
+    def _as_shipped(
+        self, tuned: ModelFolder, rows: Selection[Example]
+    ) -> tuple[Self, Iterator[list[Example]]]:
+        task = type(self)(self.opens(tuned), self.reading, Recipe(), self.observer)
+        return task, rows.spread(MOST_SCORED).groups(self.scored_together, "Scoring", self.observer)
 
     @functools.cached_property
     def _session(self) -> Session:

@@ -220,6 +220,9 @@ class Task(abc.ABC, Generic[Model, Example]):
             count += self.count(group)
         return dict(zip(self.metrics, (sums / count).tolist(), strict=True))
 
+    def check_deployed(self, tuned: Path, loss: float, limit: int | None) -> None:
+        """Tell if the stock runtime falls short of this validation loss, where it may."""
+
     def findings_on(
         self, tuned: Path, valid: Selection[Example] | None, limit: int | None
     ) -> Findings:
