@@ -136,6 +136,12 @@ def test_a_search_counts_equal_texts_once_and_ties_against_it():
     assert retrieval.ranks().tolist() == [1, 1, 2]
 
 
+def test_a_batch_needs_something_to_tell_apart(bert, tmp_path):
+    rows = [row | {"negative": None} for row in ROWS]
+    with pytest.raises(OnnxTrainError, match="Raise --batch-size"):
+        onnxtrain.finetune(bert, rows, tmp_path / "run", batch_size=1)
+
+
 def test_what_follows_the_pooling_is_not_left_out_in_silence(bert, tmp_path, capsys):
     onnxtrain.finetune(bert, ROWS, tmp_path / "run", dry_run=True)
     assert "takes the mean of its tokens" in capsys.readouterr().err

@@ -48,7 +48,7 @@ class Chosen:
 
 def known_columns(reading: Reading, labels: Sequence[str]) -> Columns:
     asked = reading.text_column, reading.pair_column, reading.label_column
-    flags = "--text-column and --label-column, and --task if they are not classes"
+    flags = "--text-column and --label-column; or pass --task regress, embed or tag"
     paired = (name for pair in _PAIRS for name in pair if name not in _FOUND)
     return Columns([*asked, *TEXTS, *paired, *labels], flags if labels else "--text-column")
 

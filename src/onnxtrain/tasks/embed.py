@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.columns import LABELS, SCORES, TEXTS, unlabelled_columns
-from onnxtrain.data.corpus import Progress
+from onnxtrain.data.corpus import Progress, Selection
 from onnxtrain.data.records import Columns, text_of, tidy
 from onnxtrain.data.related import ANCHORS, DOCUMENTS, POSITIVES, Related, RelatedTexts
 from onnxtrain.data.tokenizer import encodable, encode
+from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export.report.findings import MOST_CELLS, Findings
 from onnxtrain.graph.storage import Array
 from onnxtrain.losses.ranking import ranking_loss, unit
@@ -90,10 +90,15 @@ class Embed(EncoderTask[Related]):
         anchor, positive = (self.text_of(ids, special=True) for ids in row.texts[:2])
         return {"ids": row.ids.tolist(), "pieces": pieces(anchor, positive)}
 
-    def fit_head(self, model: ir.Model) -> dict[str, float]:
+    def rows(self) -> tuple[Selection[Related], Selection[Related] | None]:
+        if min(self.recipe.batch_size, len(self.corpus.train)) * (self.texts_in_a_row - 1) < 2:
+            raise OnnxTrainError(
+                "A batch of one row with no negative leaves nothing to tell apart. "
+                "Raise --batch-size, or add rows or negatives."
+            )
         if self._pooling.notice:
             self.observer.notify(self._pooling.notice)
-        return {}
+        return super().rows()
 
     def usual_rows(self) -> list[_Text]:
         return self._texts(super().usual_rows())

@@ -82,9 +82,9 @@ class EncoderTask(Task[Backbone, Example]):
         recipe, model = self.recipe, self.model.model()
         head, lora = self.fit_head(model), recipe.lora
         nodes = nodes_for([value for value in model.graph.outputs if value.name == self.output])
-        read = set(free_values(nodes))
+        needed, read = set(nodes), set(free_values(nodes))
         if lora and lora.targets is None:  # A new head is trained whole, so it gets no adapter.
-            linears = [each for each in linears_of(model.graph) if each.node in set(nodes)]
+            linears = [each for each in linears_of(model.graph) if each.node in needed]
             layers = [each.name for each in linears if each.weight.name not in head]
             lora = replace(lora, targets=layers) if layers or not head else None
         if recipe.lora and not lora:

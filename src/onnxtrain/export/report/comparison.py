@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxtrain.export.report.charts import Chart, Curve, chart
-from onnxtrain.export.report.history import History, label_of
+from onnxtrain.export.report.history import History, title_of
 from onnxtrain.export.report.page import OF_UPDATES, render
 from onnxtrain.training.run_folder import RunFolder
 
@@ -42,7 +42,7 @@ def write_comparison(path: Path, runs: Sequence[tuple[RunFolder, Mapping[str, An
         return chart(title, curves, from_zero=not is_score)
 
     scores = dict.fromkeys(key for run in histories for key in run.scores)
-    titles = {key: label_of(key).capitalize() for key in scores} | {"loss": "Training loss"}
+    titles = {key: title_of(key) for key in scores} | {"loss": "Training loss"}
     render(
         "comparison.html",
         path,

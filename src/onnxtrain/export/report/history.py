@@ -55,7 +55,13 @@ class History:
 
 
 def label_of(key: str) -> str:
-    return key.replace("valid_", "validation ").replace("_", " ")
+    words = key.replace("valid_", "validation_").split("_")
+    return " ".join(word.upper() if word in ("f1", "mrr") else word for word in words)
+
+
+def title_of(key: str) -> str:
+    label = label_of(key)
+    return label[0].upper() + label[1:]
 
 
 def _shown(key: str, score: float | None) -> str:

@@ -9,7 +9,7 @@ from onnxtrain.errors import plain
 from onnxtrain.export.report import charts
 from onnxtrain.export.report.charts import Curve, chart
 from onnxtrain.export.report.findings import ANSWER_TOKENS, Findings
-from onnxtrain.export.report.history import History, label_of
+from onnxtrain.export.report.history import History, title_of
 from onnxtrain.files import new_file
 from onnxtrain.training.run_folder import RunFolder
 
@@ -36,7 +36,7 @@ def write_page(folder: RunFolder, findings: Findings) -> None:
         figures=run.figures(),
         charts=[
             chart("Loss", losses),
-            *(chart(label_of(key).capitalize(), [validated(key)]) for key in run.scores[1:]),
+            *(chart(title_of(key), [validated(key)]) for key in run.scores[1:]),
             *(chart(title, [Curve("", run.series(key))]) for key, title in OF_UPDATES.items()),
         ],
         findings=findings,
