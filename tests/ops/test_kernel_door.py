@@ -219,9 +219,8 @@ def mutated(draw, call):
     if kind == 3 or x is None:
         return call.having(**{name: draw.pick(*call.inputs.values())})
     if kind < 6 and x.size:
-        choices = (
-            NUMBERS if x.dtype == np.int64 else [0, 127] if x.itemsize == 1 else [np.nan, 3e38]
-        )
+        of_integers = {"int64": NUMBERS, "int32": [-(2**31), 2**31 - 1]}
+        choices = of_integers.get(x.dtype.name, [0, 127] if x.itemsize == 1 else [np.nan, 3e38])
         return spoilt(call, name, tuple(map(draw.random.integers, x.shape)), draw.pick(*choices))
     shape = [draw.pick(size, size, size + 1, size // 2, 0) for size in x.shape]
     shape = draw.pick(shape, shape, shape[1:], shape[::-1], [1, *shape])

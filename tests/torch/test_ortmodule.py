@@ -392,7 +392,7 @@ def test_a_head_that_only_a_loss_reads_runs_in_chunks(kind, monkeypatch):
     monkeypatch.setattr(loss_stage, "LOGIT_BYTES", 1)
     monkeypatch.setattr(cross_entropy, "BAND", 40)
     rows, loss = [], TrainedHead.loss
-    monkeypatch.setattr(TrainedHead, "loss", lambda *a: rows.append(len(a[1].labels)) or loss(*a))
+    monkeypatch.setattr(TrainedHead, "loss", lambda *a: rows.append(len(a[2].labels)) or loss(*a))
     decoder = tiny_gpt2()
     if kind != "tied":
         decoder.lm_head = nn.Linear(16, 97).requires_grad_(kind != "frozen")
