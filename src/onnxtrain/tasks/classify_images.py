@@ -1,6 +1,5 @@
 """Giving an image one label."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -94,8 +93,7 @@ class ClassifyImages(Classify):
         return Picture(path)
 
     def answers(self, questions: Iterable[Picture], most_tokens: int) -> Iterator[dict[str, Any]]:
-        remaining = iter(questions)
-        while some := list(itertools.islice(remaining, self.scored_together)):
+        for some in self.grouped(questions):
             yield from map(self.answer, self.deployed(some))
 
     def _stated_processing(self) -> Processing | None:

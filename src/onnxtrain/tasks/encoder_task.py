@@ -185,10 +185,15 @@ class EncoderTask(Task[Backbone, Example]):
     def text_of(self, ids: Array, *, special: bool = False) -> str:
         return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=not special))
 
+    def grouped(self, questions: Iterable[Any]) -> Iterator[list[Any]]:
+        remaining = iter(questions)
+        while some := list(itertools.islice(remaining, self.scored_together)):
+            yield some
+
     def encoded(self, texts: Iterable[Text]) -> Iterator[list[tokenizers.Encoding]]:
         """A few at a time."""
-        remaining, cut = iter(texts), 0
-        while some := list(itertools.islice(remaining, self.scored_together)):
+        cut = 0
+        for some in self.grouped(texts):
             encodings = encode(self.tokenizer, some, special=True)
             cut += sum(bool(each.overflowing) for each in encodings)
             yield encodings

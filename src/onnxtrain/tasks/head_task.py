@@ -105,7 +105,7 @@ class HeadTask(EncoderTask[Example]):
         has_pairs = getattr(dataset, "has_pairs", False)
         # A model from elsewhere does not say what it reads.
         if has_pairs != head.pairs and (head.pairs or self._chosen.classes):
-            rows, model = ("single texts", "pairs")[:: 1 if head.pairs else -1]
+            rows, model = ("pairs", "single texts") if has_pairs else ("single texts", "pairs")
             raise OnnxTrainError(
                 f"{files[0]} has {rows}, and the model is trained on {model}. "
                 "Check --text-column and --pair-column."

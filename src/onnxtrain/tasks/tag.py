@@ -98,8 +98,7 @@ class Tag(HeadTask[Sentence]):
         return words
 
     def answers(self, questions: Iterable[list[str]], most_tokens: int) -> Iterator[dict[str, Any]]:
-        remaining = iter(questions)
-        while some := list(itertools.islice(remaining, self.scored_together)):
+        for some in self.grouped(questions):
             windows = [list(self._windows(words)) for words in some]
             results = iter(self.deployed([row for own in windows for _, row in own]))
             for words, own in zip(some, windows, strict=True):
