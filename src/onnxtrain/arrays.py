@@ -46,7 +46,7 @@ class Rows:
         for index, start, count in zip(distinct[~once], starts[~once], counts[~once], strict=True):
             table[index] += values[order[start : start + count]].sum(0)
 
-    def dense(self, shape: Sequence[int], *, frugal: bool) -> Array:
+    def dense(self, shape: Sequence[int], *, frugal: bool = False) -> Array:
         """The whole gradient. With `frugal`, the other rows take no memory until written to."""
         table = (_lazy_zeros if frugal else np.zeros)(tuple(shape), self.values.dtype)
         self.add_to(table)

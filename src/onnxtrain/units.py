@@ -15,6 +15,27 @@ def parse_bytes(text: str) -> int:
     return size
 
 
+def parse_limits(text: str) -> int | dict[str, int]:
+    """One size, or a list such as `cuda=6GB,cpu=8GB`. In that, a size alone is the CPU's."""
+    if "=" not in text:
+        return parse_bytes(text)
+    pairs = [part.rpartition("=")[::2] for part in text.split(",")]
+    limits = {device_key(name or "cpu"): parse_bytes(size) for name, size in pairs}
+    if len(limits) < len(pairs):
+        raise OnnxTrainError(f'--max-memory "{text}" names a device twice. Give each one size.')
+    return limits
+
+
+def device_key(name: object) -> str:
+    return str(name).strip().lower().replace("cpu:0", "cpu")
+
+
+def show_limits(limits: int | dict[str, int]) -> str:
+    if isinstance(limits, dict):
+        return ",".join(f"{name}={show_bytes(size)}" for name, size in limits.items())
+    return show_bytes(limits)
+
+
 def show_bytes(size: float) -> str:
     return (
         f"{size / 1e6:.0f}MB" if size < 1e9 else f"{size / 1e9:.2f}".rstrip("0").rstrip(".") + "GB"

@@ -1,4 +1,4 @@
-"""Choosing devices. What needs a second provider is in `on_webgpu`."""
+"""Choosing devices. What needs a second provider is in `on_gpu`."""
 
 import itertools
 import os
@@ -27,7 +27,7 @@ def test_on_a_software_gpu():
         "LD_LIBRARY_PATH": str(prefix / "lib"),
         "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
     }
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_webgpu.py")]
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_gpu.py")]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

@@ -15,6 +15,9 @@ def sum_to(gradient: Tensor, target: Tensor) -> Tensor:
             return gradient.sum(*axes).reshape_like(target) if axes else gradient
     builder = gradient.builder
     full, own = gradient.shape, target.shape
-    padded = builder.sizes(builder.full(full.op("Shape") - own.op("Shape"), 1, INT64), own)
+    if gradient.rank is None or target.rank is None:
+        padded = builder.sizes(builder.full(full.op("Shape") - own.op("Shape"), 1, INT64), own)
+    else:  # A GPU would fill in the ones itself.
+        padded = builder.sizes(*[1] * (gradient.rank - target.rank), own)
     stretched = full.equals(padded).op("Not").op("NonZero").op("Squeeze", builder.sizes(0))
     return gradient.sum(stretched).reshape(own)

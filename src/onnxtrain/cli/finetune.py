@@ -126,11 +126,13 @@ def finetune(
     ] = Settings.save_every,
     max_memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="A limit such as 500MB or 2GB. Default: what is free."),
+        Option(
+            metavar="SIZE", help="A limit such as 2GB, or cuda=6GB,cpu=8GB. Default: what is free."
+        ),
     ] = None,
     device: Annotated[
         str,
-        Option(metavar="NAMES", help="cpu, cuda, webgpu... Commas give each a part of the model."),
+        Option(metavar="NAMES", help="cpu, cuda, webgpu... With cuda,cpu the GPU takes what fits."),
     ] = Settings.device,
     precision: Annotated[
         Precision | None,

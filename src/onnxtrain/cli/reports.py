@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from onnxtrain.errors import listing, plain
-from onnxtrain.units import show_bytes, show_seconds
+from onnxtrain.units import show_bytes, show_limits, show_seconds
 
 _LABELS = {
     "update_kept": "fraction of the update kept by requantizing",
@@ -97,6 +97,11 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         "stages recomputed": f"up to {memory['recomputed']} of {memory['stages']}",
         "weights": "streamed, a stage at a time" if memory["streams"] else "held",
     }
+    for device, own in memory["devices"].items():
+        choices[f"on {device}"] = (
+            f"{show_bytes(own['expected'])} of {show_bytes(own['limit'])}, for {own['stages']} "
+            f"stages, of which up to {own['recomputed']} are recomputed"
+        )
     _table(choices, "  ")
     out.print("\nTime and disk", style="bold")
     needs = {
@@ -171,7 +176,7 @@ def show_check(result: Mapping[str, Any]) -> None:
 
 def _with_sizes(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: show_bytes(value) if value and key.endswith("_memory") else value
+        key: show_limits(value) if value and key.endswith("_memory") else value
         for key, value in values.items()
     }
 

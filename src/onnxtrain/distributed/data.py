@@ -5,13 +5,13 @@ from typing import Any
 
 from onnxtrain.arrays import flat_runs
 from onnxtrain.distributed.ranks import Ranks, divide
-from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.store import Store
 from onnxtrain.training.step import Pass
 
 
 class DataParallel(Ranks):
-    def _counted(self) -> dict[str, Array]:
-        return self.gradients if self.leads else {}
+    def _counted(self) -> Store:
+        return Store(self.gradients if self.leads else {})
 
     def _run(self, rows: Sequence[Any], work: Pass) -> None:
         super()._run(divide(rows, self.size)[self.rank], work)

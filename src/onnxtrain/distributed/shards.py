@@ -11,6 +11,7 @@ from onnxtrain.distributed.ranks import Ranks
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.ruler import Extent
+from onnxtrain.runtime.store import Store
 from onnxtrain.training.checkpoints import FILE_BYTES
 from onnxtrain.training.step import Learner
 
@@ -21,7 +22,7 @@ class Shards(Ranks):
     is_sharded = True
 
     def adopt(self, learner: Learner) -> None:
-        self.parameters, self.gradients = {}, {}
+        self._stores = Store({}), Store({})
         self._shapes = {name: array.shape for name, array in learner.network.parameters.items()}
         sizes = [array.nbytes for array in learner.network.parameters.values()]
         self._checkpointing = max(sizes, default=0) + min(FILE_BYTES, 2 * sum(sizes)) * self.leads
@@ -29,6 +30,10 @@ class Shards(Ranks):
         self._copies: set[str] = set()
         """The parts that a lower rank has too."""
         super().adopt(learner)
+
+    @property
+    def stores(self) -> tuple[Store, Store]:
+        return self._stores
 
     def shape(self, name: str, part: Array) -> tuple[int, ...]:
         return self._shapes.get(name, part.shape)
@@ -46,8 +51,8 @@ class Shards(Ranks):
         whole = self._broadcast(whole, self.shape(name, part), part.dtype)
         part[...] = whole.reshape(-1)[self._spans[name]] if name in self._spans else whole
 
-    def _counted(self) -> dict[str, Array]:
-        return {name: part for name, part in self.gradients.items() if name not in self._copies}
+    def _counted(self) -> Store:
+        return Store({n: part for n, part in self.gradients.items() if n not in self._copies})
 
     def _with_exchanges(self, demand: Demand, during_steps: Callable[[Extent], float]) -> Demand:
         return dataclasses.replace(

@@ -54,7 +54,7 @@ def _needs(plan: Plan, reports: bool) -> dict[str, Any]:
     seconds += validations * scoring * _tokens_in(shown)
     if reports:
         pace = scoring * _tokens_in(shown) / len(shown)
-        seconds += plan.task.findings_seconds(shown, pace, settings.max_memory)
+        seconds += plan.task.findings_seconds(shown, pace, settings.host_memory)
     saves = math.ceil((steps - done) / settings.save_every)
     saves = max(saves, int(seconds / SECONDS_BETWEEN_CHECKPOINTS) + 1)
     saves += validations * (settings.keep == "best")

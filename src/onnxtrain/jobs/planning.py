@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import math
 import time
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +21,16 @@ from onnxtrain.lora.peft_folder import PeftFolder
 from onnxtrain.models.folder import ModelFolder, fingerprint
 from onnxtrain.models.hub import locate
 from onnxtrain.observer import Observer
+from onnxtrain.runtime.device_plan import DevicePlan, budgets_of, relieved
 from onnxtrain.runtime.invalid_models import explained_if_invalid
 from onnxtrain.runtime.plan import MemoryPlan, make_plan
 from onnxtrain.training.optimizers import AdamW, spare_from_decay
 from onnxtrain.training.run_folder import RunFolder
 from onnxtrain.training.step import Strategy
 from onnxtrain.units import show_bytes
+
+_USEFUL_TOKENS = 256
+"""A GPU keeps room for micro-batches of this size."""
 
 
 class Plan:
@@ -59,6 +64,9 @@ class Plan:
             settings, self.task = training_task(settings, earlier, source, self._today, observer)
             self.train, self.valid = self._read_rows()
             self.network = network = self.task.network
+        self._limits = self.task.recipe.limits
+        if network.compute.room:
+            self._fit_stages()
         for notice in filter(None, [network.tuning.notice(), *network.program(True).notices]):
             observer.notify(notice)
         order = settings.seed if settings.shuffle else None
@@ -73,6 +81,8 @@ class Plan:
             require_same_job(strategy.from_leader(self.describe), self.describe(), strategy.rank)
         strategy.adopt(self.task)
         self.memory = self._plan_memory()
+        if strategy.size == 1:  # Ranks exchange their gradients through the host.
+            network.stay_on_devices()
 
     def batch(self, step: int) -> list[Any]:
         return [self.train.dataset[index] for index in self._batches[step]]
@@ -148,25 +158,40 @@ class Plan:
                 raise OnnxTrainError(f"{error}\n{CORRECTED}") from error
             raise
 
+    def _fit_stages(self) -> None:
+        """The GPUs have taken the weights that fit. They give some up, until activations do too."""
+        task, network = self.task, self.network
+        extents = task.largest(_USEFUL_TOKENS)
+        while compute := relieved(
+            network.compute, budgets_of(self._limits, task.footprint(True)), extents, _USEFUL_TOKENS
+        ):
+            network.move(compute)
+        counts = Counter(stage.device for stage in network.program(True).stages)
+        parts = (f"{device} {counts[device]}" for device in network.compute.devices)
+        self.observer.notify(f"Of {counts.total()} stages, each device has: {', '.join(parts)}.")
+
     def _plan_memory(self) -> MemoryPlan:
-        demand, limit = self.strategy.demand(), self.settings.max_memory
+        demand, limit = self.strategy.demand(), self.settings.host_memory
+        budgets = budgets_of(self._limits, demand.footprint)
         state = 3 * sum(parameter.nbytes for parameter in self.strategy.parameters.values())
         kept = self.earlier["slice_tokens"] if self.earlier else None
-        plan = make_plan(demand, state, limit, kept)
+        plan = make_plan(demand, state, limit, kept, budgets)
         if (agreed := int(self.strategy.from_all([plan.slice_tokens]).min())) < plan.slice_tokens:
-            plan = make_plan(demand, state, limit, agreed)
-        plan.impose(demand)
+            plan = make_plan(demand, state, limit, agreed, budgets)
+        plan.impose(demand, budgets)
         self.task.micro_batch_tokens = agreed
         if kept not in (None, plan.slice_tokens):
             self.observer.notify(
                 f"Micro-batches of {kept} tokens no longer fit in memory. With "
                 f"{plan.slice_tokens}, sums round a little differently than they would have."
             )
-        if plan.recomputed:
-            self.observer.notify(
-                f"To stay near {show_bytes(plan.expected)}, up to {plan.recomputed} of "
-                f"{plan.stages} stages run twice. A higher --max-memory would be faster."
-            )
+        parts: dict[str, MemoryPlan | DevicePlan] = {f" on {n}": p for n, p in plan.devices.items()}
+        for where, part in {"": plan, **parts}.items():
+            if part.recomputed:
+                self.observer.notify(
+                    f"To stay near {show_bytes(part.expected)}{where}, up to {part.recomputed} of "
+                    f"{part.stages} stages run twice. A higher --max-memory would be faster."
+                )
         return plan
 
 

@@ -14,6 +14,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.jobs.settings import Settings, flag
 from onnxtrain.lora.adapters import RunLoRA
 from onnxtrain.lora.peft_folder import PeftFolder
+from onnxtrain.machine import launched_ranks
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.compute import Compute
@@ -75,11 +76,14 @@ def training_task(
         observer.notify(f"The run began in int8, and goes on in fp32: {obstacle}.")
         precision = "fp32"
     assert settings.precision and settings.batch_size
+    compute = Compute.named(settings.device, precision or settings.precision)
+    limits = compute.limits(settings.memory_by_device)
     recipe = replace(
         recipe_of(settings, model.family),
         label_smoothing=settings.label_smoothing,
         batch_size=settings.batch_size,
-        compute=Compute.named(settings.device, precision or settings.precision),
+        compute=compute if launched_ranks() > 1 else compute.filling(limits),
+        limits=limits,
     )
     return settings, kind(model, _reading(settings, today), recipe, observer)
 

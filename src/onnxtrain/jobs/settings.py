@@ -13,7 +13,7 @@ from onnxtrain.choices import Kept, Precision, ScheduleKind
 from onnxtrain.errors import OnnxTrainError, suggestion
 from onnxtrain.files import typed
 from onnxtrain.tasks import TASKS
-from onnxtrain.units import parse_bytes
+from onnxtrain.units import device_key, parse_limits
 
 _Count = Annotated[int, Meta(ge=1)]
 _Natural = Annotated[int, Meta(ge=0)]
@@ -69,7 +69,8 @@ class Settings:
     keep: Kept = "last"
     patience: _Count | None = None
     save_every: _Count = 100
-    max_memory: _Count | None = None
+    max_memory: _Count | dict[str, _Count] | None = None
+    """The host's limit, or one for each of some devices."""
     device: str = "cpu"
     precision: Precision | None = None
 
@@ -126,6 +127,14 @@ class Settings:
         return typed(description["settings"], cls, "The run's run.json")
 
     @property
+    def memory_by_device(self) -> dict[str, int]:
+        return self.max_memory if isinstance(self.max_memory, dict) else {}
+
+    @property
+    def host_memory(self) -> int | None:
+        return self.max_memory.get("cpu") if isinstance(self.max_memory, dict) else self.max_memory
+
+    @property
     def has_lora(self) -> bool:
         return "lora" in _split(self.train)
 
@@ -163,7 +172,9 @@ def _split(patterns: str | None) -> list[str]:
 def as_flag(name: str, value: Any) -> Any:
     """As the command line would have given it."""
     if name == "max_memory" and isinstance(value, str):
-        return parse_bytes(value)
+        return parse_limits(value)
+    if name == "max_memory" and isinstance(value, dict):
+        return {device_key(key): as_flag(name, size) for key, size in value.items()}
     if name in _PER_CHANNEL and isinstance(value, int | float):
         return str(value)
     if name in _LISTS and isinstance(value, list | tuple):

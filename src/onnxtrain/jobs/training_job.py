@@ -52,7 +52,7 @@ class Finetuning:
             if not strategy.leads:
                 return None
             summary = summarise(self._folder, *memory.T.tolist())
-        if summary["peak_memory"] > (plan.settings.max_memory or math.inf):
+        if summary["peak_memory"] > (plan.settings.host_memory or math.inf):
             took = show_bytes(summary["peak_memory"])
             self._observer.notify(f"The run went over --max-memory: it took {took}.")
         compute = plan.network.compute
@@ -217,7 +217,7 @@ class Finetuning:
         self._folder.finish(step)
         self._tell_choice(step)
         if (loss := validation.losses.get(step)) is not None:
-            plan.task.check_deployed(self._folder.model, loss, plan.settings.max_memory)
+            plan.task.check_deployed(self._folder.model, loss, plan.settings.host_memory)
 
     def _tell_choice(self, step: int) -> None:
         losses, best, notify = self._validation.losses, self._validation.best, self._observer.notify
@@ -233,4 +233,4 @@ class Finetuning:
 
     def _findings(self) -> Findings:
         plan = self._plan
-        return plan.task.findings_on(self._folder.model, plan.valid, plan.settings.max_memory)
+        return plan.task.findings_on(self._folder.model, plan.valid, plan.settings.host_memory)

@@ -11,6 +11,7 @@ from onnxtrain.graph.expression import INT64, Builder, Node, Tensor
 from onnxtrain.graph.inference import SHAPE_FUNCTIONS
 from onnxtrain.graph.storage import Array
 from onnxtrain.graph.walk import INTERNAL, made_by
+from onnxtrain.ops.forms import for_gpu
 from onnxtrain.ops.registry import FLOAT, view_of
 
 CROSS_ENTROPY = f"{INTERNAL}.CrossEntropy"
@@ -75,7 +76,11 @@ def summed_losses(
     logits: Tensor, labels: Tensor, weights: Tensor, smoothing: Tensor | None, axis: int
 ) -> Tensor:
     """In stock operators, for labels and weights in the logits' rank."""
-    log_p = logits.op("LogSoftmax", axis=axis)
+    if for_gpu():  # WebGPU has no LogSoftmax.
+        largest = logits.op("Softmax", axis=axis).reduce("ReduceMax", axis).op("Log")
+        log_p = logits - logits.reduce("ReduceMax", axis) + largest
+    else:
+        log_p = logits.op("LogSoftmax", axis=axis)
     losses = -log_p.op("GatherElements", labels, axis=axis)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * log_p.mean(axis)

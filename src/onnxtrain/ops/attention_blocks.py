@@ -14,9 +14,13 @@ import onnx_ir as ir
 from onnxtrain.graph.body import Body, control, empty_sequence
 from onnxtrain.graph.dims import Dims
 from onnxtrain.graph.expression import Size, Tensor, matmul
+from onnxtrain.ops.forms import for_gpu
 
 BLOCK_SCORES = 1 << 20
 """Few enough to stay in the cache."""
+
+GPU_BLOCK_SCORES = 1 << 25
+"""So many that only very long rows loop."""
 
 FEWEST_QUERIES = 64
 """Every block passes over the keys and their gradients, which a thinner one would not repay."""
@@ -83,33 +87,40 @@ def at_run_time(condition: Tensor, data: Tensor) -> Tensor:
     """The same condition, made to depend on `data`.
 
     The runtime's optimizer inlines an `If` that it can decide, and loses values that nested
-    bodies read.
+    bodies read. A GPU's graphs never meet the optimizer.
     """
-    return condition & data.slice(0, 0, 0).total().equals(0)
+    # CUDA refuses to sum an empty axis away.
+    return condition if for_gpu() else condition & data.slice(0, 0, 0).op("ReduceSum").equals(0)
 
 
 def mark(result: Tensor, operands: Operands) -> None:
     """Note the sizes on the node that makes `result`, for `sizes_of`."""
     node = result.value.producer()
     assert node is not None
-    node.meta[_SIZES] = operands.q.dims, operands.k.dims
+    node.meta[_SIZES] = operands.q.dims, operands.k.dims, _block_scores()
 
 
-def sizes_of(node: ir.Node) -> tuple[Dims | None, Dims | None] | None:
-    """The dimensions of the queries and of the keys, if the node works on attention in blocks."""
-    sizes: tuple[Dims | None, Dims | None] | None = node.meta.get(_SIZES)
+def sizes_of(node: ir.Node) -> tuple[Dims | None, Dims | None, int] | None:
+    """For a node that works in blocks: the dimensions of queries and keys, and a block's size."""
+    sizes: tuple[Dims | None, Dims | None, int] | None = node.meta.get(_SIZES)
     return sizes
 
 
-def working_bytes(rows: float, length: int, heads: int, key_heads: int, width: int) -> float:
+def working_bytes(
+    rows: float, length: int, heads: int, key_heads: int, width: int, block_scores: int
+) -> float:
     """The most that either pass of self-attention holds beyond its inputs and outputs.
 
     The gradient of a bias is not counted.
     """
     scores = rows * heads * length * length
-    block = min(scores, max(BLOCK_SCORES, heads * FEWEST_QUERIES * length))
+    block = min(scores, max(block_scores, heads * FEWEST_QUERIES * length))
     tokens = rows * length * width * (5 * heads + 10 * key_heads)
     return 4 * (max(10 * block, 2 * min(scores, KERNEL_SCORES)) + tokens)
+
+
+def _block_scores() -> int:
+    return GPU_BLOCK_SCORES if for_gpu() else BLOCK_SCORES
 
 
 def _in_blocks(operands: Operands, names: Collection[str]) -> Results:
@@ -119,44 +130,53 @@ def _in_blocks(operands: Operands, names: Collection[str]) -> Results:
 
     def queries(a: Operands) -> Tensor:
         length = a.q.builder.sizes(a.q.size(2))
-        return length.op("Min", CAUSAL_QUERIES) if a.last else length
+        return length.op("Min", CAUSAL_QUERIES) if a.last and not for_gpu() else length
+
+    def most_queries(a: Operands) -> Tensor:
+        return _fitting(a.q, a.k.size(2)).op("Min", queries(a)).op("Max", FEWEST_QUERIES)
+
+    def most_rows(a: Operands) -> Tensor:
+        return _fitting(a.q, queries(a) * a.k.size(2)).op("Max", 1)
 
     def rows(a: Operands) -> Results:
         return _along(
             _QUERIES,
             a,
-            _fitting(a.q, a.k.size(2)).op("Min", queries(a)).op("Max", FEWEST_QUERIES),
+            most_queries,
             whole=lambda whole: _block(whole, names),
             part=lambda part: _block_of_visible_keys(part, names),
         )
 
-    most_rows = _fitting(a.q, queries(a) * a.k.size(2)).op("Max", 1)
     results = _along(_ROWS, a, most_rows, whole=rows, part=rows)
     mark(next(iter(results.values())), a)
     return {name: result.cast(dtype) for name, result in results.items()}
 
 
 def _fitting(q: Tensor, scores_per_head: Size) -> Tensor:
-    return BLOCK_SCORES / (q.builder.sizes(scores_per_head) * q.size(1)).op("Max", 1)
+    return _block_scores() / (q.builder.sizes(scores_per_head) * q.size(1)).op("Max", 1)
 
 
 def _along(
     axis: int,
     a: Operands,
-    most: Tensor,
+    most: Callable[[Operands], Tensor],
     whole: Callable[[Operands], Results],
     part: Callable[[Operands], Results],
 ) -> Results:
     """`whole` if the axis is at most that long, or else `part` over even slices of it."""
     builder = a.q.builder
-    total = builder.sizes(a.q.size(axis))
     once, many, body = (Body(builder.opset) for _ in range(3))
     results = whole(a.map(once.read))
 
-    count = (many.read(total) + many.read(most) - 1) // most
-    size = body.read((many.read(total) + count - 1) // count)
+    def slices(a: Operands) -> tuple[Tensor, Tensor]:
+        """Their count and size. Each body finds its own, since an outer size counts as data."""
+        total = a.q.builder.sizes(a.q.size(axis))
+        count = ((total + most(a) - 1) // most(a)).op("Max", 1)
+        return count, (total + count - 1) // count
+
+    count, size = slices(a.map(many.read))[0], slices(a.map(body.read))[1]
     step, going = body.loop_inputs()
-    start = step.unsqueeze(0) * size
+    start = size * step
     sliced = _BY_QUERY if axis == _QUERIES else (*_BY_QUERY, "k", "v")
     partials = part(a.map(body.read).map(lambda x: _slice(x, axis, start, start + size), *sliced))
     initials, befores, afters = [], [], []
@@ -180,7 +200,8 @@ def _along(
         "then_branch": once.finish([], list(results.values())),
         "else_branch": many.finish([], joined),
     }
-    chosen = control(builder, "If", [at_run_time(total <= most, a.dy or a.v)], **branches)
+    fits = builder.sizes(a.q.size(axis)) <= most(a)
+    chosen = control(builder, "If", [at_run_time(fits, a.dy or a.v)], **branches)
     return dict(zip(results, chosen, strict=True))
 
 
@@ -193,7 +214,7 @@ def _slice(x: Tensor, axis: int, start: Tensor, end: Tensor) -> Tensor:
 
 
 def _block_of_visible_keys(a: Operands, names: Collection[str]) -> Results:
-    if a.last is None:
+    if a.last is None or for_gpu():
         return _block(a, names)
     builder, keys = a.q.builder, a.k.size(2)
     end = (a.last.op("ReduceMax").reshape(1) + 1).op("Max", 1).op("Min", keys)

@@ -6,16 +6,20 @@ result `[..., k, m]`. With `sums`, `x` is `[..., k, n]` and a token's results ad
 So each form is the other's gradient.
 """
 
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 
 from onnxtrain.graph.body import Body, control
-from onnxtrain.graph.expression import INT64, Node, Tensor, matmul
+from onnxtrain.graph.expression import INT64, Node, Tensor, concat, matmul
+from onnxtrain.ops.forms import for_gpu
 from onnxtrain.ops.quantized import Quantized
 from onnxtrain.ops.registry import Shapes, define
 
 MATRIX, SCALES, ZEROS, BIAS, CHOSEN = range(1, 6)
+_GPU_WEIGHTS = 1 << 25
+"""A GPU multiplies by about this many weights at a time."""
 
 
 class Choices:
@@ -54,26 +58,58 @@ def _sides(node: Node) -> tuple[int, int, int]:
 
 
 def _expansion(node: Node) -> list[Tensor]:
-    builder, x, chosen = node.builder, node.input(0), node.input(CHOSEN)
-    (height, _, width), sums = _sides(node), bool(node.attribute("sums"))
-    choices = Choices(chosen)
-
-    def multiply(expert: Tensor, rows: Tensor) -> Tensor:
-        if node.optional(SCALES):
-            picked = rows.builder.arange(height) + expert * height
-            matrix = Quantized.of(Node(rows.builder, node.source)).dequantize(picked)
-        else:
-            matrix = Tensor(rows.builder, node.input(MATRIX).value).op("Gather", expert.reshape())
-        return matmul(rows, matrix, flip_b=bool(node.attribute("transB")))
-
-    empty = builder.full(builder.sizes(0, width), 0, x.dtype)
-    results = choices.map(multiply, empty, choices.rows_of(x, for_each_choice=sums))
-    order = choices.order
-    places = order.op("ScatterElements", order, builder.arange(order.shape))
-    y = results.op("Gather", places).reshape(chosen.shape, width)
+    chosen = node.input(CHOSEN)
+    y = (_in_even_blocks if for_gpu() else _by_expert)(node).reshape(chosen.shape, _sides(node)[2])
     if bias := node.optional(BIAS):
         y += bias.op("Gather", chosen)
-    return [y.sum(-2, keepdims=False) if sums else y]
+    return [y.sum(-2, keepdims=False) if node.attribute("sums") else y]
+
+
+def _times(node: Node, rows: Tensor, experts: Tensor) -> Tensor:
+    """A stack of rows for each of these experts, times its matrix."""
+    view, height = Node(rows.builder, node.source), _sides(node)[0]
+    if view.optional(SCALES):
+        picked = (experts.unsqueeze(1) * height + rows.builder.arange(height)).flat()
+        matrices = Quantized.of(view).dequantize(picked).reshape(experts.shape, height, -1)
+    else:
+        matrices = view.input(MATRIX).op("Gather", experts)
+    return matmul(rows, matrices, flip_b=bool(node.attribute("transB")))
+
+
+def _by_expert(node: Node) -> Tensor:
+    builder, x, choices = node.builder, node.input(0), Choices(node.input(CHOSEN))
+    results = choices.map(
+        lambda expert, rows: _times(node, rows.unsqueeze(0), expert).rows(),
+        builder.full(builder.sizes(0, _sides(node)[2]), 0, x.dtype),
+        choices.rows_of(x, for_each_choice=bool(node.attribute("sums"))),
+    )
+    order = choices.order
+    return results.op("Gather", order.op("ScatterElements", order, builder.arange(order.shape)))
+
+
+def _in_even_blocks(node: Node) -> Tensor:
+    """No size depends on the choices. A block has an expert's fair share of rows, all for one.
+
+    However the choices fall, twice as many blocks as experts hold them all.
+    """
+    builder, x, chosen = node.builder, node.input(0), node.input(CHOSEN)
+    count, flat = int((node.input(MATRIX).dims or ())[0]), chosen.flat()
+    size, first = (flat.shape + (count - 1)) // count, builder.constant(0, INT64)
+    hits = flat.unsqueeze(1).equals(builder.arange(count)).cast(INT64)
+    blocks = (hits.sum(0, keepdims=False) + (size - 1)) // size
+    ends = blocks.op("CumSum", first)
+    places = ((hits.op("CumSum", first) - 1 + (ends - blocks) * size) * hits).sum(1, keepdims=False)
+    passed = (ends <= builder.arange(2 * count).unsqueeze(1)).cast(INT64)
+    experts = passed.sum(1, keepdims=False).op("Min", count - 1)
+    tokens = builder.arange(flat.shape) // (1 if node.attribute("sums") else chosen.size(-1))
+    sources = builder.full(2 * count * size, 0, INT64).op("ScatterElements", places, tokens)
+    rows = x.rows().op("Gather", sources.reshape(2 * count, size))
+    most = max(1, _GPU_WEIGHTS // math.prod(_sides(node)[1:]))
+    results = [
+        _times(node, *(each.slice(0, start, start + most) for each in (rows, experts)))
+        for start in range(0, 2 * count, most)
+    ]
+    return concat(results, 0).rows().op("Gather", places)
 
 
 def _shapes(node: Node) -> Shapes:

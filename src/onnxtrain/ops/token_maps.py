@@ -7,6 +7,12 @@ begin alike share those tokens.
 from dataclasses import dataclass
 
 from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.ops.forms import for_gpu
+
+
+def placed(zeros: Tensor, places: Tensor, x: Tensor) -> Tensor:
+    """No place repeats. CUDA logs a warning that it cannot know that, unless it is to add."""
+    return zeros.op("ScatterND", places, x, reduction="add" if for_gpu() else None)
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,10 @@ class TokenMaps:
 
     def collect_gradient(self, dy: Tensor) -> Tensor:
         """Rows that are zero but at the owners."""
-        if self.slots is None:
+        if self.slots is None or self.owners is None:
             return dy
         places = dy.builder.sizes(self.slots.span(0, 2), dy.size(2))
-        return dy.builder.full(places, 0, dy.dtype).op("ScatterND", self.owners, dy)
+        return placed(dy.builder.full(places, 0, dy.dtype), self.owners, dy)
 
     def spread_gradient(self, rows: Tensor) -> Tensor:
         """Each token's sum over its places. Padding points at token 0, so it must be zero."""

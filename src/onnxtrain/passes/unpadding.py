@@ -20,6 +20,7 @@ from onnxtrain.graph.inference import annotate, infer
 from onnxtrain.graph.storage import Array
 from onnxtrain.graph.traits import MOVE, Trait, axis_of, description_of, has, per_call
 from onnxtrain.graph.walk import INTERNAL, label_of, made_by, nodes_for, operator_of, reads
+from onnxtrain.ops.token_maps import placed
 
 _SPREAD, COLLECT = f"{INTERNAL}.Spread", f"{INTERNAL}.Collect"
 _MAPS = ("unpadding/slots", "unpadding/owners", "unpadding/repeat_slots", "unpadding/repeat_tokens")
@@ -255,7 +256,7 @@ def _gather(node: Node) -> list[Tensor]:
 @gradient(COLLECT, traits=MOVE)
 def _collect_gradient(node: Node, dy: Tensor) -> Gradients:
     rows, owners = node.inputs
-    return rows.zeros_like().op("ScatterND", owners, dy)
+    return placed(rows.zeros_like(), owners, dy)
 
 
 @gradient(_SPREAD, traits=MOVE | Trait.REPEATS)
@@ -266,6 +267,6 @@ def _spread_gradient(node: Node, dy: Tensor) -> Gradients:
         return dy.op("GatherND", owners)
     repeat_slots, repeat_tokens = repeats
     repeated = dy.op("GatherND", repeat_slots).unsqueeze(0)
-    trailing = node.builder.full(repeated.span(2, None).op("Shape"), 1, INT64)
+    trailing = repeated.span(2, None) * 0 + 1
     targets = repeat_tokens.reshape(1, repeat_tokens.size(0), trailing).expand(repeated.shape)
     return dy.op("GatherND", owners).scatter(targets, repeated, axis=1)

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,17 +17,24 @@ from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.target import Target
 
 _HALVES = {"fp32": None, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "int8": None}
+_USABLE = 0.9
+"""Of a GPU's free memory. Its libraries take some more as they are first used."""
 
 
 @dataclass(frozen=True)
 class Compute:
-    """The devices take equal parts of the model, in order. One may be named several times."""
+    """The devices take equal parts of the model, in order. One may be named several times.
+
+    With `room`, each of those devices takes what fits instead, and the last device the rest.
+    """
 
     devices: tuple[Device, ...] = (CPU,)
     precision: Precision = "fp32"
     scale: LossScale | None = field(default=None, compare=False)
     stock: bool = False
     """Whether to load no native kernels, as an oracle for them must not."""
+    room: Mapping[Device, float] = field(default_factory=dict, compare=False)
+    """Bytes for weights and the optimizer's state."""
 
     @classmethod
     def named(cls, device: str | Sequence[str], precision: Precision) -> "Compute":
@@ -70,14 +77,35 @@ class Compute:
     @property
     def parts(self) -> int:
         """The fewest stages that give each device one."""
-        return len(list(itertools.groupby(self.devices)))
+        return 1 if self.room else len(list(itertools.groupby(self.devices)))
 
     def target(self, opsets: Mapping[str, int], device: Device) -> Target:
         is_native = device == CPU and not self.stock and library.kernels() is not None
         return Target(opsets, device, self.half, self.int8, is_native)
 
-    def place(self, sizes: Sequence[float]) -> list[Device]:
-        """A device for each stage, given the stages' sizes."""
+    def limits(self, given: Mapping[str, int]) -> dict[Device, int]:
+        """The bytes that each GPU may use: what is `given` for it, or else most of what is free."""
+        named = {device_named(name): size for name, size in given.items()}
+        for device in named.keys() - {CPU, *(each for each in self.devices if each.is_gpu)}:
+            raise OnnxTrainError(
+                f"--max-memory names {device}, which is not a GPU of --device. Add it, or drop it."
+            )
+        free = {each: each.free_bytes() for each in self.devices if each not in named}
+        usual = {each: int(_USABLE * size) for each, size in free.items() if size is not None}
+        return {each: size for each, size in (usual | named).items() if each.is_gpu}
+
+    def filling(self, limits: Mapping[Device, int]) -> "Compute":
+        """With room for all the GPUs before a last CPU, if their limits are known."""
+        *gpus, last = self.devices
+        is_plain = last == CPU and len(set(gpus)) == len(gpus) and set(gpus) <= limits.keys()
+        return replace(self, room={each: limits[each] for each in gpus}) if is_plain else self
+
+    def place(
+        self, sizes: Sequence[float], held: Sequence[Mapping[ir.Value, int]] = ()
+    ) -> list[Device]:
+        """A device for each stage, given the stages' sizes and their weights' bytes."""
+        if self.room:
+            return self._filled(held)
         runs = [(device, len(list(run))) for device, run in itertools.groupby(self.devices)]
         before = np.cumsum([0, *sizes]) / (sum(sizes) or 1)
         placed: list[Device] = []
@@ -89,6 +117,17 @@ class Compute:
             end = ends[np.abs(before[ends] - fraction).argmin()] if later else len(sizes)
             placed += [device] * (end - len(placed))
         return placed
+
+    def _filled(self, held: Sequence[Mapping[ir.Value, int]]) -> list[Device]:
+        placed: list[Device] = []
+        for device, room in self.room.items():
+            own: dict[ir.Value, int] = {}
+            for weights in held[len(placed) :]:
+                own |= weights
+                if sum(own.values()) > room:
+                    break
+                placed.append(device)
+        return placed + [self.devices[-1]] * (len(held) - len(placed))
 
     def notices(self, left_to_cpu: Iterable[tuple[Device, Counter[str]]]) -> list[str]:
         """What will not run as it was asked to."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.traits import Trait, operators_with
-from onnxtrain.runtime.devices import CPU, Device, Resident, on_host
+from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.session import Session
 
 _OPSETS = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
@@ -23,13 +23,6 @@ def matmuls_on(device: Device, dtype: ir.DataType) -> frozenset[str]:
     return frozenset(each for each in matmuls if _has_matmul(device, each, dtype))
 
 
-def added(first: object, second: object) -> object:
-    """Where either of them lies."""
-    if (there := next((v for v in (first, second) if isinstance(v, Resident)), None)) is None:
-        return on_host(first) + on_host(second)
-    return _adder(there.device, there.dtype).run({"a": first, "b": second}, stay={"c"})["c"]
-
-
 def _has_matmul(device: Device, operator: str, dtype: ir.DataType) -> bool:
     shape = (1, 1, 4, 4) if operator in operators_with(Trait.CONVOLUTION) else (4, 4)
     nodes = f"a = Cast<to = {int(dtype)}>(x) b = {operator}(a, a) y = Cast<to = 1>(b)"
@@ -39,12 +32,6 @@ def _has_matmul(device: Device, operator: str, dtype: ir.DataType) -> bool:
     except OnnxTrainError:
         return False
     return "b" not in session.left_to_cpu()
-
-
-@functools.cache
-def _adder(device: Device, dtype: ir.DataType) -> Session:
-    kind = f"{dtype.name.lower()}[]"
-    return _session(f"({kind} a, {kind} b) => ({kind} c) {{c = Add(a, b)}}", device)
 
 
 def _session(graph: str, device: Device) -> Session:

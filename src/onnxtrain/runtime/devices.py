@@ -14,11 +14,13 @@ import onnxruntime
 
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime import cuda
 
 _SUFFIX = "ExecutionProvider"
 _PLUGINS = {"webgpu": "onnxruntime_ep_webgpu"}
 _MEMORIES = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
 """The runtime's name for a provider's memory. Any other provider is handed arrays on the host."""
+_OUT_OF_MEMORY = "out.?of.?(device.)?memory|failed to allocate|available memory of|alloc_failed"
 _REMEDIES = {
     "cuda": "Replace onnxruntime by onnxruntime-gpu",
     "tensorrt": "Replace onnxruntime by onnxruntime-gpu",
@@ -36,17 +38,28 @@ class Device:
     def memory(self) -> str | None:
         return _MEMORIES.get(self.kind)
 
+    @property
+    def is_gpu(self) -> bool:
+        """Whether values can stay in its memory from one session to the next."""
+        return self.memory is not None
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.index else self.kind
+
+    def free_bytes(self) -> int | None:
+        """What this process may still take of the device's own memory, if the device tells."""
+        return cuda.free_bytes(self.index) if self.memory == "cuda" else None
 
     def open(self, source: str | bytes, options: Any) -> onnxruntime.InferenceSession:
         """A session that runs what it can here, and the rest on the CPU."""
         if self.kind in _PLUGINS and (plugged := _plugged(self.provider)):
             options.add_provider_for_devices([plugged[self.index]], {})
             return onnxruntime.InferenceSession(source, options, enable_fallback=False)
-        settings = {"device_id": self.index} if self.index else {}
+        settings: dict[str, Any] = {"device_id": self.index} if self.index else {}
+        if self.memory == "cuda":
+            cuda.start(self.index)
         if self.kind == "cuda":
-            settings["use_tf32"] = 0  # Or float32 matmuls would keep only ten bits.
+            settings |= cuda.SETTINGS
         providers = [(self.provider, settings), *([CPU.provider] if self != CPU else [])]
         session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
         if self.provider not in session.get_providers():  # The runtime itself only logs this.
@@ -54,6 +67,15 @@ class Device:
                 f"{self.provider} is installed, but did not start. Check its driver and libraries."
             )
         return session
+
+    def copy_of(self, value: onnxruntime.OrtValue) -> onnxruntime.OrtValue:
+        blank = onnxruntime.OrtValue.ortvalue_from_shape_and_type
+        there = blank(value.shape(), value.element_type(), self.memory, self.index)
+        if self.kind in _PLUGINS:
+            onnxruntime.copy_tensors([value], [there])
+        else:
+            there.update_inplace(value)
+        return there
 
 
 CPU = Device("cpu", f"CPU{_SUFFIX}")
@@ -102,6 +124,23 @@ class Resident:
     def dtype(self) -> ir.DataType:
         return ir.DataType(self.value.element_type())
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape())
+
+
+class OutOfDeviceMemoryError(OnnxTrainError):
+    """Raised before anything that training keeps has changed."""
+
+
+def require_memory(error: Exception, device: Device) -> None:
+    """Raise a clear error if this one says that the device is full."""
+    if device != CPU and re.search(_OUT_OF_MEMORY, str(error), re.IGNORECASE):
+        raise OutOfDeviceMemoryError(
+            f"{device} has run out of memory. Use smaller batches, or leave a part of the model to "
+            f"the CPU. For finetune: --device {device},cpu --max-memory {device}=SIZE --resume"
+        ) from error
+
 
 def on_host(value: Any) -> Array:
     result: Array = np.asarray(value.value.numpy()) if isinstance(value, Resident) else value
@@ -111,14 +150,12 @@ def on_host(value: Any) -> Array:
 def upload(value: Any, device: Device) -> Resident:
     """From an array, or from the runtime's view of one."""
     if isinstance(value, np.ndarray):
-        value = onnxruntime.OrtValue.ortvalue_from_numpy(value)
-    blank = onnxruntime.OrtValue.ortvalue_from_shape_and_type
-    there = blank(value.shape(), value.element_type(), device.memory, device.index)
-    if device.kind in _PLUGINS:
-        onnxruntime.copy_tensors([value], [there])
-    else:
-        there.update_inplace(value)
-    return Resident(there, device)
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
+    try:
+        return Resident(device.copy_of(value), device)
+    except RuntimeError as error:
+        require_memory(error, device)
+        raise
 
 
 def _installed() -> dict[str, str]:

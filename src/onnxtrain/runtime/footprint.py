@@ -12,7 +12,7 @@ from onnxtrain.graph.storage import Array
 from onnxtrain.graph.walk import free_values
 from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.ruler import Extent, Ruler, terms_of
-from onnxtrain.runtime.stage import Stage
+from onnxtrain.runtime.stage import Stage, held_by
 
 
 class Footprint:
@@ -26,10 +26,10 @@ class Footprint:
         self._memory = {template: stage.memory(self.ruler) for template, stage in kinds.items()}
         self._measure(program.stages)
 
-    def part(self, stages: list[Stage], in_flight: int) -> "Footprint":
+    def part(self, stages: list[Stage], in_flight: int | None = None) -> "Footprint":
         """Of these stages alone, when that many micro-batches await their backward pass."""
         part = copy.copy(self)
-        part._in_flight = in_flight
+        part._in_flight = in_flight or self._in_flight
         part._measure(stages)
         return part
 
@@ -44,10 +44,11 @@ class Footprint:
         kept = (self.kept(extent) - np.cumsum([0, *saves])) * self._in_flight
         # By the time a stage is recomputed, the later ones have let go of what they saved.
         again = [size + working[s.template] for s, size in zip(self.optional, saves, strict=True)]
-        busiest = max(working.values())
+        busiest = max(working.values(), default=0)
         return np.asarray(np.maximum(kept + busiest, max(again, default=0) + kept[-1]))
 
     def _measure(self, stages: list[Stage]) -> None:
+        self.stages = stages
         self._kinds = {stage.template for stage in stages}
         self._kept = self.ruler.total(v for s in stages if s.reached for v in s.graph.inputs)
         self._kept += sum(self._memory[stage.template].saved for stage in stages)
@@ -55,8 +56,12 @@ class Footprint:
         """The stages that can be recomputed, in the order in which they are chosen."""
         weights = list(map(_mapped, stages))
         self.mapped = sum({v: size for each in weights for v, size in each.items()}.values())
-        self.largest_stage = max(sum(each.values()) for each in weights)
+        self.largest_stage = max(sum(each.values()) for each in weights) if stages else 0
         """These two are bytes of weights that lie in mapped files."""
+        held = {value: size for stage in stages for value, size in held_by(stage.graph).items()}
+        self.held = sum(held.values())
+        """The bytes that these stages keep on a GPU from step to step."""
+        self.largest_trained = max((n for v, n in held.items() if not v.const_value), default=0)
 
 
 def _mapped(stage: Stage) -> dict[ir.Value, int]:

@@ -29,8 +29,53 @@ LOGIT_BYTES = 1 << 26
 """A chunk has as many tokens as have this many bytes of logits."""
 
 
-class LossStage(Stage):
-    """The forward pass finds the gradients along with the loss, and saves those.
+class ChunkedLoss(Stage):
+    """What the loss does alike on any device."""
+
+    _chunk: int
+    """The most tokens whose logits exist at once."""
+
+    def __init__(
+        self,
+        graph: StageGraph,
+        seeded: Collection[ir.Value],
+        live: Collection[ir.Value],
+        target: Target,
+    ) -> None:
+        super().__init__(graph, seeded, live, target, {})
+        loss = graph.nodes[-1]
+        self._hidden: ir.Value = loss.meta[OWN_STAGE]
+        logits, self._labels, self._weighing, *smoothing = reads(loss)
+        self._smoothing = next(iter(smoothing), None)
+        self._logits, self._target = logits, target
+        self._label, self.repeatable = name_of(logits), False
+        self._classes, self._width = (int((dims_of(v) or ())[-1]) for v in (logits, self._hidden))
+
+    def _checked_labels(self, values: Mapping[str, Array]) -> Array:
+        labels, count = (
+            on_host(values[name_of(self._labels)]),
+            values[name_of(self._hidden)].shape[1],
+        )
+        if labels.shape != (count,) or (labels >= self._classes).any():
+            raise OnnxTrainError(
+                f"The loss needs one label for each of {count} tokens, each one of the "
+                f"{self._classes} classes or the ignored value. Check the labels."
+            )
+        return labels
+
+    def _chunks(self, tokens: Array, groups: Array | None) -> Iterator[Array]:
+        """The graph gives one sum for a chunk, so chunks keep within the `groups`, if given."""
+        edges: Any = [] if groups is None else np.flatnonzero(np.diff(groups[tokens])) + 1
+        for part in np.split(tokens, edges):
+            count = math.ceil(len(part) / self._chunk_within(self.most_tokens))
+            yield from np.array_split(part, count) if count else ()
+
+    def _chunk_within(self, most_tokens: int) -> int:
+        return max(1, min(self._chunk, math.ceil(most_tokens / 2)))
+
+
+class LossStage(ChunkedLoss):
+    """On the host, the forward pass finds the gradients along with the loss, and saves those.
 
     A linear head has a faster form. Any other runs as an ordinary stage, a chunk at a time.
     """
@@ -42,19 +87,11 @@ class LossStage(Stage):
         live: Collection[ir.Value],
         target: Target,
     ) -> None:
-        target = replace(target, half=None)
-        super().__init__(graph, seeded, live, target, {})
-        loss = graph.nodes[-1]
-        self._hidden: ir.Value = loss.meta[OWN_STAGE]
-        logits, self._labels, self._weighing, *smoothing = reads(loss)
-        self._smoothing = next(iter(smoothing), None)
-        self._logits, self._target = logits, target
-        self._label, self.repeatable = name_of(logits), False
-        self._classes, self._width = (int((dims_of(v) or ())[-1]) for v in (logits, self._hidden))
+        super().__init__(graph, seeded, live, target := replace(target, half=None))
         self._trained = [value for value in self.reached if value is not self._hidden]
         self._chunk = LOGIT_BYTES // (4 * self._classes)
         self._head: FrozenHead | TrainedHead | None = None
-        linear = linear_head(self._hidden, logits, self.parameter_names)
+        linear = linear_head(self._hidden, self._logits, self.parameter_names)
         if linear and linear.matrix.name not in self.parameter_names:
             self._head = FrozenHead(linear, target, self._label)
         elif linear and target.device == CPU:
@@ -115,17 +152,18 @@ class LossStage(Stage):
     ) -> tuple[Array, dict[str, Array]]:
         """Terms that add up to each group's loss, and if asked to `save`, the gradients."""
         hidden, labels, weights = self._given(values)
-        if labels.shape != hidden.shape[1:2] or (labels >= self._classes).any():
-            raise OnnxTrainError(
-                f"The loss needs one label for each of {hidden.shape[1]} tokens, each one of the "
-                f"{self._classes} classes or the ignored value. Check the labels."
-            )
+        self._checked_labels(values)
+        values = {name: on_host(values[name]) for name in self.parameter_names} | {
+            name: values[name] for name in [*self.input_names, GROUPS] if name in values
+        }
         given = self._smoothing
         smoothing = float(on_host(values.get(name_of(given), known(given)))) if given else 0.0
         found = {name_of(v): np.zeros_like(values[name_of(v)]) for v in self._trained if save}
         d_hidden, terms = np.zeros_like(hidden), np.zeros(len(labels))
         run = self._head.loss if self._head else self._as_graph
-        for tokens in self._chunks(np.flatnonzero(weights), values.get(GROUPS)):
+        for tokens in self._chunks(
+            np.flatnonzero(weights), None if self._head else values.get(GROUPS)
+        ):
             chunk = Chunk(hidden[0, tokens], labels[tokens], weights[tokens], smoothing)
             losses, gradient = run(exact, chunk, values, found if save else None)
             terms[tokens[: len(losses)]] = losses
@@ -134,15 +172,6 @@ class LossStage(Stage):
         if save and self._hidden in self.reached:
             found[name_of(self._hidden)] = d_hidden
         return terms, found
-
-    def _chunks(self, tokens: Array, groups: Array | None) -> Iterator[Array]:
-        """The graph gives one sum for a chunk, so its chunks keep within a group."""
-        edges: Any = (
-            [] if groups is None or self._head else np.flatnonzero(np.diff(groups[tokens])) + 1
-        )
-        for part in np.split(tokens, edges):
-            count = math.ceil(len(part) / self._chunk_within(self.most_tokens))
-            yield from np.array_split(part, count) if count else ()
 
     def hits(self, values: Mapping[str, Array]) -> float:
         """The summed weights of the labels that the head finds likeliest."""
@@ -165,7 +194,7 @@ class LossStage(Stage):
     def _chunk_within(self, most_tokens: int) -> int:
         if isinstance(self._head, FrozenHead):  # It takes the vocabulary in chunks instead.
             return sys.maxsize
-        return max(1, min(self._chunk, math.ceil(most_tokens / 2)))
+        return super()._chunk_within(most_tokens)
 
     def _as_graph(
         self, exact: bool, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None

@@ -35,13 +35,13 @@ def lowered(
         rule = rule_for(node) if node.domain == INTERNAL or node.op_type in also else None
         return rule.formula if rule else bounded_forward(node)
 
-    parts = ([node] if stays(node) else _replaced([node], opset, formula_of) for node in nodes)
+    parts = ([node] if stays(node) else replaced([node], opset, formula_of) for node in nodes)
     return [new for part in parts for new in part]
 
 
 def unfused(nodes: Iterable[ir.Node], opset: int) -> list[ir.Node]:
     """For a device that can multiply matrices, but not transpose them as it does."""
-    return _replaced(nodes, opset, lambda n: _plain if operator_of(n) == FUSED_MATMUL else None)
+    return replaced(nodes, opset, lambda n: _plain if operator_of(n) == FUSED_MATMUL else None)
 
 
 def _plain(node: Node) -> list[Tensor]:
@@ -60,9 +60,11 @@ def _flipped(x: Tensor) -> Tensor:
     return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2) if x.rank > 1 else x
 
 
-def _replaced(
+def replaced(
     nodes: Iterable[ir.Node], opset: int, formula_of: Callable[[ir.Node], Rewrite | None]
 ) -> list[ir.Node]:
+    """In bodies too. A node stays if its formula does not support it."""
+
     def lower(node: ir.Node) -> list[ir.Node]:
         if formula := formula_of(node):
             with contextlib.suppress(UnsupportedError):

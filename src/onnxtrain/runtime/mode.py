@@ -45,8 +45,7 @@ class Mode:
         if compute.fuses and not has_replaced_rule(graph):
             fuse_for_kernels(model, self.wrt)
         notices = isolate_heads(model, fed)
-        self.program = Program(model, fed, list(graph.outputs), self.wrt, compute)
-        self.program.notices += notices
+        self.program = Program(model, fed, list(graph.outputs), self.wrt, compute, notices)
         del graph.outputs[len(self.output_names) :]
 
     def feeds(self, inputs: Feeds, buffers: Mapping[str, Array], random: np.random.PCG64) -> Feeds:

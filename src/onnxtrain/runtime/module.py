@@ -9,7 +9,6 @@ from typing import Any, Self
 import onnx_ir as ir
 
 from onnxtrain.arguments import explained
-from onnxtrain.arrays import clear
 from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import StrPath
@@ -49,6 +48,7 @@ class Module:
 
     Attributes:
         parameters: The trainable arrays by name. A change shows in the next `forward`.
+            On a GPU, reading these or the gradients makes them travel for each later pass.
         gradients: What `backward` has added up for each parameter.
         buffers: Running statistics, which `forward` updates in training mode.
     """
@@ -82,6 +82,7 @@ class Module:
                 merged_decoder.require_shared_weights(source.graph, source.meta.get("origin"))
             self._network = Network(source, patterns, lora, build, self._upstream, seed, compute)
         self._network.hold()
+        self._network.stay_on_devices()
         notices = self._network.tuning.notice(), *self._network.program(training=True).notices
         for notice in filter(None, notices):
             warnings.warn(notice, stacklevel=3)
@@ -91,11 +92,11 @@ class Module:
 
     @property
     def parameters(self) -> dict[str, Array]:
-        return self._network.parameters
+        return self._network.weights.shared()
 
     @property
     def gradients(self) -> dict[str, Array]:
-        return self._network.gradients
+        return self._network.sums.shared()
 
     @property
     def buffers(self) -> dict[str, Array]:
@@ -132,11 +133,11 @@ class Module:
                 raise OnnxTrainError("Pass the outputs' gradients, or give the module a `loss`.")
             output_gradients = {LOSS: saved.zeros(LOSS) + 1}
         self._network.require_unchanged()
-        found = saved.backward(output_gradients, self.parameters, self.gradients)
+        found = saved.backward(output_gradients, self._network.weights, self._network.sums)
         return saved.gradients_of(self._upstream, found)
 
     def zero_grad(self) -> None:
-        clear(self.gradients.values())
+        self._network.sums.clear()
         self._network.settle(keep=True)
 
     def train(self, mode: bool = True) -> Self:
@@ -149,7 +150,8 @@ class Module:
 
     def export(self, path: StrPath) -> None:
         """Write the trained model for inference, with LoRA as unmerged branches and no loss."""
-        storage.save(merged_decoder.restored(self._network.deployed(self.parameters)), path)
+        deployed = self._network.deployed(self._network.parameters)
+        storage.save(merged_decoder.restored(deployed), path)
 
 
 def network_of(module: Module) -> Network:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.arrays import Feeds, flat_zeros
+from onnxtrain.arrays import Feeds
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array, set_contents, tensor_of
@@ -20,6 +20,7 @@ from onnxtrain.runtime.compute import Compute
 from onnxtrain.runtime.mode import Mode
 from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.saved import Saved
+from onnxtrain.runtime.store import Store
 from onnxtrain.weights.selection import expose_weights
 
 Build = Callable[[ir.Model, Mapping[str, Array]], ir.Model]
@@ -57,8 +58,8 @@ class Network:
                 f"{listing(trained)}: a running statistic follows the data, and takes no "
                 "gradient. Leave it out of what you train."
             )
-        self.parameters = self.tuning.initial_parameters(seed)
-        self.gradients: dict[str, Array] = {}
+        self.weights, self.sums = Store(self.tuning.initial_parameters(seed)), Store({})
+        """The parameters and their gradients, wherever they lie."""
         self.buffers = {
             name: np.array(array, np.float32 if tensor_of(value).dtype in HALF else None)
             for name, array in statistics.items()
@@ -70,10 +71,36 @@ class Network:
         self.inputs = self.mode(training=True).inputs
         self.reseed(0)
 
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """On the host, until the next pass."""
+        return self.weights.on_host()
+
+    @property
+    def gradients(self) -> dict[str, Array]:
+        return self.sums.on_host()
+
     def hold(self, names: Collection[str] | None = None) -> None:
         """Make these parameters, or all, ready to train, and let go of the others."""
         self.tuning.hold(self.parameters, names)
-        self.gradients.update(flat_zeros(self.parameters))
+        self.sums = self.weights.zeros_like()
+
+    def stay_on_devices(self) -> None:
+        """From now on a parameter and its gradient live with the first stage that reads them."""
+        arrays, stages = self.parameters, reversed(self.program(training=True).stages)
+        devices = {name: stage.device for stage in stages for name in stage.parameter_names}
+        self.weights.homes = {
+            name: devices[name]
+            for name, array in arrays.items()
+            if name in devices and devices[name].is_gpu and array.size and array.dtype == np.float32
+        }
+        self.sums = self.weights.zeros_like()
+
+    def move(self, compute: Compute) -> None:
+        """Before the parameters stay on any device."""
+        self.compute = compute
+        for mode in self._modes.values():
+            mode.program.move(compute)
 
     def reseed(self, *draw: int) -> None:
         """Make the next dropout masks depend on the seed and these numbers alone."""
@@ -98,7 +125,7 @@ class Network:
 
     def forward(self, inputs: Mapping[str, Any], training: bool) -> tuple[dict[str, Array], Saved]:
         feeds = self.feeds(checked_inputs(inputs, self.inputs), training)
-        saved = Saved(self.program(training), feeds, self.parameters)
+        saved = Saved(self.program(training), feeds, self.weights)
         outputs = saved.take_outputs()
         require_matching_truth(self.inputs, feeds, outputs)
         self.mode(training).take_statistics(outputs, self.buffers)

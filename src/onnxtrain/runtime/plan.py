@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from onnxtrain import machine
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
+from onnxtrain.runtime.device_plan import Budget, DevicePlan
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.ruler import Extent
@@ -21,7 +22,9 @@ USUAL_ROOM = 10**9
 """Activations take no more than this, or than a fraction of the weights, without a limit."""
 _USUAL_FRACTION = 0.75
 
-_MICRO_BATCH_TOKENS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
+_MICRO_BATCH_TOKENS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+_GPU_FACTOR = 8
+"""A GPU gains from micro-batches this much larger."""
 MICRO_BATCH_COST = 80
 """What a micro-batch costs beyond its tokens, in tokens: mostly reading the weights."""
 _STREAMING_COST = 1.03
@@ -62,13 +65,24 @@ class MemoryPlan:
     """The most stages that any micro-batch recomputes."""
     stages: int
     streams: bool
+    devices: dict[str, DevicePlan] = field(default_factory=dict)
+    """For each GPU whose limit is known. The figures above are of the other stages."""
 
-    def impose(self, demand: Demand) -> None:
-        footprint = demand.footprint
+    def impose(self, demand: Demand, budgets: Sequence[Budget] = ()) -> None:
+        rooms = [(_on_host(demand.footprint, budgets), self.room)]
+        rooms += [(each.footprint, self.devices[str(each.device)].room) for each in budgets]
+        for budget in budgets:
+            budget.watch()
 
         def recomputed(inputs: Mapping[str, Array]) -> Sequence[Stage]:
-            peaks = footprint.peaks(footprint.ruler.extent_of(inputs), self.slice_tokens)
-            return footprint.optional[: _fewest(peaks, self.room)]
+            for budget in budgets:
+                budget.trim()
+            extent = demand.footprint.ruler.extent_of(inputs)
+            return [
+                stage
+                for part, room in rooms
+                for stage in part.optional[: _fewest(part.peaks(extent, self.slice_tokens), room)]
+            ]
 
         demand.program.recomputed = recomputed
         for program in (demand.program, *demand.other_programs):
@@ -78,7 +92,11 @@ class MemoryPlan:
 
 
 def make_plan(
-    demand: Demand, state: int, limit: int | None, kept_tokens: int | None = None
+    demand: Demand,
+    state: int,
+    limit: int | None,
+    kept_tokens: int | None = None,
+    budgets: Sequence[Budget] = (),
 ) -> MemoryPlan:
     """The fastest plan within `limit`, or else within what is free.
 
@@ -89,20 +107,25 @@ def make_plan(
     mapping.release()
     held, so_far = machine.resident_bytes(), machine.peak_bytes()
     allowed = limit or held + machine.free_bytes()
-    footprint = demand.footprint
-    resident = footprint.mapped
+    footprint = _on_host(demand.footprint, budgets)
+    resident = demand.footprint.mapped
     usual = math.inf if limit else max(USUAL_ROOM, _USUAL_FRACTION * resident)
     weights = {False: resident}
     if mapping.CAN_RELEASE and resident:
-        weights[True] = footprint.largest_stage
+        weights[True] = demand.footprint.largest_stage
         if not limit and resident > USUAL_ROOM:
             del weights[False]  # The system's cache holds them, and can give them up.
     options: list[tuple[tuple[bool, float], MemoryPlan]] = []
-    least = math.inf
-    for tokens in (
-        size for size in _MICRO_BATCH_TOKENS if size <= demand.most_tokens or size == kept_tokens
-    ):
+    least, fewest = math.inf, _MICRO_BATCH_TOKENS[0]
+    for budget in budgets:
+        if (need := budget.least(demand.largest(fewest), fewest)) > budget.limit:
+            raise budget.too_little(need)
+    most = demand.most_tokens * (1 if footprint.stages else _GPU_FACTOR)
+    for tokens in (size for size in _MICRO_BATCH_TOKENS if size <= most or size == kept_tokens):
         extents = demand.largest(tokens)
+        there = {str(each.device): own for each in budgets if (own := each.plan(extents, tokens))}
+        if len(there) < len(budgets):
+            continue
         peaks = np.max([footprint.peaks(extent, tokens) for extent in extents], axis=0)
         usual_tokens, exchanged = extents[-1].tokens, max(map(demand.exchanged, extents))
         for streams, mapped in weights.items():
@@ -114,14 +137,21 @@ def make_plan(
             count = _fewest(peaks, room)
             expected = max(so_far, int(fixed + _FRAGMENTATION * peaks[count]))
             plan = MemoryPlan(
-                allowed, expected, tokens, math.ceil(room), count, len(peaks) - 1, streams
+                allowed, expected, tokens, math.ceil(room), count, len(peaks) - 1, streams, there
             )
-            passes = 2 + count / max(1, plan.stages)
+            parts: list[MemoryPlan | DevicePlan] = [plan, *there.values()]
+            passes = 2 + sum(p.recomputed for p in parts) / max(1, sum(p.stages for p in parts))
             cost = passes * (1 + MICRO_BATCH_COST / usual_tokens) * _STREAMING_COST**streams
             options.append(((tokens != kept_tokens, cost), plan))
     if not options or (limit and so_far > limit):
         raise _too_little(allowed, max(least, so_far), given=limit is not None)
     return min(options, key=lambda option: (option[0], -option[1].slice_tokens))[1]
+
+
+def _on_host(whole: Footprint, budgets: Sequence[Budget]) -> Footprint:
+    """A GPU of unknown size counts as the host, whose memory it may well share."""
+    devices = {each.device for each in budgets}
+    return whole.part([s for s in whole.stages if s.device not in devices]) if budgets else whole
 
 
 def _fewest(peaks: Array, room: float) -> int:

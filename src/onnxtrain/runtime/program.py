@@ -3,17 +3,16 @@
 import contextlib
 import copy
 import enum
-import operator
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxtrain.arrays import Rows, in_chunks
+from onnxtrain.arrays import Rows
 from onnxtrain.autodiff.driver import (
     Blocker,
     backpropagate,
@@ -31,10 +30,12 @@ from onnxtrain.graph.walk import OWN_STAGE, downstream, made_by, nodes_for
 from onnxtrain.ops.selection import unrounded
 from onnxtrain.partition import stages as staging
 from onnxtrain.runtime.compute import Compute
-from onnxtrain.runtime.device_support import added
+from onnxtrain.runtime.device_loss import DeviceLossStage
+from onnxtrain.runtime.device_math import added
 from onnxtrain.runtime.devices import on_host
 from onnxtrain.runtime.loss_stage import LossStage
-from onnxtrain.runtime.stage import Stage
+from onnxtrain.runtime.stage import Stage, held_by
+from onnxtrain.runtime.store import Store
 from onnxtrain.runtime.template import Template
 
 Lend = Callable[[Collection[str], bool], AbstractContextManager[object]]
@@ -75,8 +76,9 @@ class Program:
         outputs: Sequence[ir.Value],
         wrt: Collection[ir.Value],
         compute: Compute | None = None,
+        notices: Sequence[str] = (),
     ) -> None:
-        self._compute = compute or Compute()
+        self._compute, self._given_notices = compute or Compute(), notices
         self.recomputed: Callable[[Mapping[str, Array]], Collection[Stage]] = lambda inputs: ()
         self.after_stage: Callable[[], None] = lambda: None
         self.lend: Lend = lambda names, gradients: contextlib.nullcontext()
@@ -115,6 +117,12 @@ class Program:
             self._differentiate()
             self._load()
 
+    def move(self, compute: Compute) -> None:
+        """Place the stages anew. Their frozen weights leave the devices with them."""
+        self._compute = compute
+        self._differentiate()
+        self._load()
+
     def crossing(self, cut: int) -> list[ir.Value]:
         """What the stages before the cut make for those after it, or for the caller."""
         wanted = {*self._outputs, *(v for stage in self.stages[cut:] for v in stage.graph.inputs)}
@@ -136,7 +144,7 @@ class Program:
             raise self.refusal or cut_off(self._nodes, missed)
 
     def forward(
-        self, inputs: Mapping[str, Array], parameters: MutableMapping[str, Array], keep: Keep
+        self, inputs: Mapping[str, Array], parameters: Mapping[str, Array], keep: Keep
     ) -> tuple[dict[str, Array], Tape]:
         keeps = keep is Keep.ACTIVATIONS
         values, tape = dict(inputs), Tape([], self.recomputed(inputs) if keeps else ())
@@ -144,7 +152,7 @@ class Program:
         for stage in self.stages:
             save = keeps and bool(stage.reached) and stage not in tape.recomputed
             with self.lend(stage.parameter_names, False):
-                given = ChainMap(values, parameters)
+                given = _over(values, parameters)
                 outputs, saved = stage.forward(given, save=save, exact=keep is Keep.NOTHING)
             if stage in tape.recomputed:
                 saved = {name: values[name] for name in stage.input_names}
@@ -160,8 +168,8 @@ class Program:
         self,
         tape: Tape,
         output_gradients: Mapping[str, Array],
-        parameters: MutableMapping[str, Array],
-        into: Mapping[str, Array],
+        parameters: Mapping[str, Array],
+        into: Store | dict[str, Array],
         *,
         again: bool = False,
     ) -> dict[str, Array]:
@@ -169,6 +177,7 @@ class Program:
 
         The pass uses the tape up, unless it is to run `again`.
         """
+        into = into if isinstance(into, Store) else Store(into)
         kept = list(tape.stages) if again else tape.stages
         if self.refusal and not self._barred.isdisjoint(output_gradients):
             raise self.refusal
@@ -183,7 +192,7 @@ class Program:
             with self.lend(stage.parameter_names, True):
                 if arrived:
                     if stage in tape.recomputed:
-                        saved = stage.forward(ChainMap(saved, parameters), save=True)[1]
+                        saved = stage.forward(_over(saved, parameters), save=True)[1]
                     found = stage.backward(parameters, saved, arrived, again=again)
                     _accumulate(found, parameters, into, pending, 1 / scale)
                     del found
@@ -205,17 +214,20 @@ class Program:
         templates: dict[Hashable, Template] = {}
         self.stages: list[Stage] = []
         self.reached = set(self._open)
-        devices = self._compute.place([staging.weight_count(graph) for graph in self._graphs])
+        sizes = list(map(staging.weight_count, self._graphs))
+        devices = self._compute.place(sizes, list(map(held_by, self._graphs)))
         for graph, device in reversed(list(zip(self._graphs, devices, strict=True))):
             target = self._compute.target(self._opsets, device)
             given = graph, self.reached, self._live, target
             is_loss = graph.nodes and OWN_STAGE in graph.nodes[-1].meta
-            stage = LossStage(*given) if is_loss else Stage(*given, templates)
+            loss = DeviceLossStage if device.is_gpu else LossStage
+            stage = loss(*given) if is_loss else Stage(*given, templates)
             self.stages.insert(0, stage)
             self.reached.update(stage.reached)
 
     def _load(self) -> None:
-        self.notices = self._compute.notices((each.device, each.load()) for each in self.stages)
+        left = ((each.device, each.load()) for each in self.stages)
+        self.notices = [*self._compute.notices(left), *self._given_notices]
         """What will not run as it was asked to."""
         if self._compute.int8:
             self.notices += unrounded(self._nodes)
@@ -227,28 +239,30 @@ class Program:
         return backpropagate(builder, self._nodes, seeds, wrt)[1]
 
 
+def _over(values: dict[str, Array], parameters: Mapping[str, Array]) -> Mapping[str, Array]:
+    return ChainMap(values, cast(dict[str, Array], parameters))  # Nothing writes to it.
+
+
 def _accumulate(
     found: Mapping[str, Array | Rows],
     parameters: Mapping[str, Array],
-    into: Mapping[str, Array],
+    into: Store,
     pending: dict[str, Any],
     factor: float,
 ) -> None:
     """Only what goes `into` a parameter's gradient is multiplied by the factor."""
-    sums = []
+    sums = {}
     for name, partial in found.items():
-        if isinstance(partial, Rows) and name in into:
-            Rows(
-                partial.indices, partial.values * factor if factor != 1 else partial.values
-            ).add_to(into[name])
-        elif isinstance(partial, Rows):
-            pending[name] = on_host(pending.get(name, 0)) + np.zeros_like(parameters[name])
-            partial.add_to(pending[name])
-        elif name in into:
-            sums.append((into[name], on_host(partial)))
+        if isinstance(partial, Rows) and name in into and name not in into.homes:
+            values = partial.values * factor if factor != 1 else partial.values
+            Rows(partial.indices, values).add_to(into[name])
+            continue
+        whole = partial.dense(parameters[name].shape) if isinstance(partial, Rows) else partial
+        if name in into:
+            sums[name] = whole
         else:
-            pending[name] = added(pending[name], partial) if name in pending else partial
-    in_chunks(operator.iadd if factor == 1 else lambda a, b: a.__iadd__(factor * b), sums)
+            pending[name] = added(pending[name], whole) if name in pending else whole
+    into.add(sums, factor)
 
 
 def _times(arrays: dict[str, Array], factor: float) -> dict[str, Array]:

@@ -45,8 +45,8 @@ class Moments(NamedTuple):
     """What a pass holds as each of its nodes runs."""
 
     sizes: Array
-    attention: dict[int, tuple[int, int, int]]
-    """The heads, key heads and width of the nodes that loop over blocks of scores."""
+    attention: dict[int, tuple[int, int, int, int]]
+    """The heads, key heads, width and block size of the nodes that loop over blocks of scores."""
 
     def peak(self, extent: Extent) -> float:
         held = self.sizes @ terms_of(extent)
@@ -117,9 +117,11 @@ class Ruler:
         }
         return Moments(changes.cumsum(0) + self.total(given), loops)
 
-    def _heads(self, queries: Dims | None, keys: Dims | None) -> tuple[int, int, int]:
+    def _heads(
+        self, queries: Dims | None, keys: Dims | None, block: int
+    ) -> tuple[int, int, int, int]:
         q, k = (self._sizes[0].resolve(dims) or _LARGE_ATTENTION for dims in (queries, keys))
-        return q[1], k[1], q[3]
+        return q[1], k[1], q[3], block
 
     def total(self, values: Iterable[ir.Value]) -> Array:
         """The values' bytes, as multiples of `terms_of`."""

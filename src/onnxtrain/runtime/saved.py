@@ -1,6 +1,6 @@
 """What callers hold between a forward pass and its backward pass."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.checks import checked_gradients
 from onnxtrain.runtime.program import Keep, Program
+from onnxtrain.runtime.store import Store
 
 
 class Saved:
     """Runs a program's forward pass, and holds what its backward pass needs."""
 
     def __init__(
-        self, program: Program, inputs: dict[str, Array], parameters: MutableMapping[str, Array]
+        self, program: Program, inputs: dict[str, Array], parameters: Mapping[str, Array]
     ) -> None:
         self.program = program
         outputs, self._tape = program.forward(inputs, parameters, Keep.ACTIVATIONS)
@@ -31,8 +32,8 @@ class Saved:
     def backward(
         self,
         output_gradients: Mapping[str, Any],
-        parameters: MutableMapping[str, Array],
-        into: Mapping[str, Array],
+        parameters: Mapping[str, Array],
+        into: Store | dict[str, Array],
         *,
         again: bool = False,
     ) -> dict[str, Array]:

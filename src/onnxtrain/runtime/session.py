@@ -1,5 +1,6 @@
 """Sessions that can exist by the dozen in one process."""
 
+import contextlib
 import functools
 import re
 import time
@@ -19,13 +20,21 @@ from onnxtrain.graph.walk import INTERNAL
 from onnxtrain.machine import cores
 from onnxtrain.ops.library import kernels
 from onnxtrain.passes.inner_norms import NORMS, take_out_norms
-from onnxtrain.runtime.devices import CPU, Device, Resident, on_host
+from onnxtrain.runtime.devices import (
+    CPU,
+    Device,
+    OutOfDeviceMemoryError,
+    Resident,
+    on_host,
+    require_memory,
+)
+from onnxtrain.runtime.host_sizes import keep_sizes_on_host
 from onnxtrain.runtime.profile import Profile
 from onnxtrain.runtime.weights import Weight
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _BFLOAT = "tensor(bfloat16)"
-_FLOATS = ("tensor(float)", "tensor(float16)", _BFLOAT)
+_ARENAS = {"cpu": "cpu", "cuda": "gpu"}
 _ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 12}
 """Few regions, cut exactly, fragment least. A region's index takes 3% of its size at once."""
 
@@ -46,6 +55,7 @@ class Session:
         self._kernels = kernels() if is_native else None
         if device != CPU and isinstance(model, onnx.ModelProto):
             self._nodes = dict(_named_nodes(model.graph))
+            keep_sizes_on_host(model.graph)
         self._source = model if isinstance(model, Path) else model.SerializeToString()
         self._session = session = self._load()
         inputs, outputs = session.get_inputs(), session.get_outputs()
@@ -54,10 +64,9 @@ class Session:
         self._opaque = {value.name for value in outputs if value.type == _BFLOAT}
         self._read_there: set[str] = set()
         self._made_there: set[str] = set()
-        if device.memory:
+        if device.is_gpu:
             self._read_there = _off_host(inputs, session.get_input_memory_infos())
             self._made_there = _off_host(outputs, session.get_output_memory_infos())
-            self._made_there &= {value.name for value in outputs if value.type in _FLOATS}
 
     def run(
         self,
@@ -65,28 +74,22 @@ class Session:
         names: Sequence[str] | None = None,
         *,
         stay: Container[str] = (),
-        counted_as: tuple[str, str] = ("model", "forward"),
+        counted_as: tuple[str, str] | None = ("model", "forward"),
     ) -> dict[str, Array]:
         """`feeds` may hold more than the graph reads. A profile counts the time for a stage.
 
         Outputs that may `stay` on the device come as a `Resident` if they were made there.
         """
         names = self.output_names if names is None else names
-        profile = Profile.active
+        profile = Profile.active if counted_as else None
         session = profile.copy_of(self, self._load) if profile else self._session
-        began = time.perf_counter_ns()
-        try:
-            given = {name: self._placed(name, feeds[name]) for name in self.input_names}
-            if any(name in self._opaque or name in self._made_there for name in names):
-                results = self._run_bound(session, given, names, stay)
-            else:
-                results = session.run(names, given)
-        except Exception as error:
-            raise OnnxTrainError(
-                f"onnxruntime could not run the model: {runtime_message(error)}\n"
-                "Check the inputs' shapes and values."
-            ) from error
-        if profile:
+        began, results = time.perf_counter_ns(), None
+        with contextlib.suppress(OutOfDeviceMemoryError):
+            results = self._run(session, feeds, names, stay)
+        if results is None:  # The arena may hold enough, in pieces of the wrong sizes.
+            shrink_arena(self.device)
+            results = self._run(session, feeds, names, stay)
+        if profile and counted_as:
             profile.add(*counted_as, time.perf_counter_ns() - began)
         return dict(zip(names, results, strict=True))
 
@@ -100,6 +103,23 @@ class Session:
             for node in part.get_nodes()
             if node.name in self._nodes
         }
+
+    def _run(
+        self, session: Any, feeds: Mapping[str, Any], names: Sequence[str], stay: Container[str]
+    ) -> list[Any]:
+        try:
+            given = {name: self._placed(name, feeds[name]) for name in self.input_names}
+            if any(name in self._opaque or name in self._made_there for name in names):
+                return self._run_bound(session, given, names, stay)
+            return list(session.run(names, given))
+        except OnnxTrainError:
+            raise
+        except Exception as error:
+            require_memory(error, self.device)
+            raise OnnxTrainError(
+                f"onnxruntime could not run the model: {runtime_message(error)}\n"
+                "Check the inputs' shapes and values."
+            ) from error
 
     def _placed(self, name: str, value: Any) -> Any:
         if isinstance(value, Weight):
@@ -147,6 +167,7 @@ class Session:
         except OnnxTrainError:
             raise
         except Exception as error:  # The runtime's errors share no narrower base.
+            require_memory(error, self.device)
             raise OnnxTrainError(
                 f"onnxruntime cannot load the model: {runtime_message(error)}\n"
                 f"Check that it runs for inference on {self.device}."
@@ -175,14 +196,24 @@ def _off_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:
     return {value.name for value, memory in pairs if memory and memory.name != "Cpu"}
 
 
-def shrink_arena() -> None:
+def shrink_arena(device: Device = CPU) -> None:
     """Give back to the system what the shared arena holds and nothing uses."""
+    if arena := _ARENAS.get(device.kind):
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry(
+            "memory.enable_memory_arena_shrinkage", f"{arena}:{device.index}"
+        )
+        _idle_session(device).run(None, {"x": np.array(True)}, options)
+
+
+@functools.cache
+def _idle_session(device: Device) -> onnxruntime.InferenceSession:
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 21]> copy (bool x) => (bool y) {y = Identity(x)}'
     )
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    CPU.open(model.SerializeToString(), _options()).run(None, {"x": np.array(True)}, options)
+    options = _options()
+    options.intra_op_num_threads = 1
+    return device.open(model.SerializeToString(), options)
 
 
 def runtime_message(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """One stage of a program, and its two passes."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from onnxtrain.arrays import Rows
 from onnxtrain.graph.storage import Array, name_of
 from onnxtrain.graph.traits import is_random
-from onnxtrain.graph.walk import INTERNAL, MICROSOFT
+from onnxtrain.graph.walk import INTERNAL, MICROSOFT, free_values
 from onnxtrain.partition.stages import StageGraph
 from onnxtrain.runtime.devices import on_host
 from onnxtrain.runtime.ruler import Ruler, StageMemory
@@ -122,3 +123,14 @@ class Stage:
     def _feeds(self, values: Mapping[str, Array]) -> dict[str, Any]:
         variables = self._variables.items()
         return self._weights | {their: values[our] for their, our in variables if our in values}
+
+
+def held_by(graph: StageGraph) -> dict[ir.Value, int]:
+    """The bytes that a GPU keeps for each weight. A trained one has a gradient and two moments."""
+    held = {}
+    for value in free_values(graph.nodes):
+        if value.const_value is not None:
+            held[value] = value.const_value.nbytes
+        elif value not in graph.inputs and value.shape is not None and value.shape.is_static():
+            held[value] = 16 * math.prod(value.shape.numpy())
+    return held

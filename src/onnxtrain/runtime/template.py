@@ -56,7 +56,8 @@ class Template:
     ) -> None:
         self.graph, self._target = graph, target
         self.fed = fed_to(graph)
-        self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, target.opset)
+        with target.forms():
+            self.derivative = Derivative(graph.nodes, graph.inputs, seeded, wrt, target.opset)
         self._backward: dict[frozenset[ir.Value], Backward | None] = {}
 
     @functools.cached_property
@@ -85,8 +86,11 @@ class Template:
         seeded = self.derivative.seeds if seeded is None else seeded
         key = frozenset(seeded)
         if key not in self._backward:
-            gradients = self.derivative.gradients(seeded)
-            rows = [v not in self.graph.inputs and g.meta.get("rows") for v, g in gradients.items()]
+            with self._target.forms():
+                gradients = self.derivative.gradients(seeded)
+            # A GPU adds up whole tables faster than the host could take the rows from it.
+            whole = gradients if self._target.device.is_gpu else self.graph.inputs
+            rows = [v not in whole and g.meta.get("rows") for v, g in gradients.items()]
             parts = [each or [g] for each, g in zip(rows, gradients.values(), strict=True)]
             graph = self.derivative.backward([value for part in parts for value in part])
             given = {*self.fed, *self.derivative.saved, *self.derivative.seeds.values()}

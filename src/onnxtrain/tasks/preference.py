@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.corpus import Progress, Selection
@@ -23,6 +24,7 @@ from onnxtrain.models.decoder_graph import PLACES
 from onnxtrain.passes import modes
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.ruler import Extent
+from onnxtrain.runtime.weights import Weight
 from onnxtrain.tasks.decoder_task import DecoderTask
 from onnxtrain.tasks.task import Defaults, Peek
 from onnxtrain.training.step import ROWS, Look, Strategy
@@ -148,9 +150,9 @@ class Preference(DecoderTask[Pair]):
         return {"train": train.dataset} | own
 
     @functools.cached_property
-    def _adapters_off(self) -> Feeds:
+    def _adapters_off(self) -> dict[str, Any]:
         """Feeds stand in for parameters of the same name, which so stay as they are."""
-        zeros = functools.cache(functools.partial(np.zeros, dtype=np.float32))
+        zeros = functools.cache(lambda shape: Weight(ir.Tensor(np.zeros(shape, np.float32))))
         adapters = self.network.tuning.adapters.values()
         return {each.b: zeros((each.part.end - each.part.start, each.rank)) for each in adapters}
 

@@ -24,6 +24,7 @@ from onnxtrain.models.decoder import Decoder
 from onnxtrain.models.folder import ModelFolder
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.devices import Device
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.plan import Demand
@@ -59,6 +60,8 @@ class Recipe:
     beta: float | None = None
     batch_size: int = 1
     compute: Compute = field(default_factory=Compute)
+    limits: Mapping[Device, int] = field(default_factory=dict)
+    """The bytes that each GPU may use, where that is known."""
 
     @property
     def trains(self) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxtrain.graph.mapping import ChangedFileError
+from onnxtrain.runtime.devices import OutOfDeviceMemoryError
 from onnxtrain.training.optimizers import AdamW
 from onnxtrain.training.step import Strategy
 from onnxtrain.training.stopping import Abandoned, Stopping
@@ -49,7 +50,7 @@ class Loop:
                 guard = stopping.abandonable if can_leave else contextlib.nullcontext
                 try:
                     record = self._advance(done, guard)
-                except (Abandoned, ChangedFileError) as error:
+                except (Abandoned, ChangedFileError, OutOfDeviceMemoryError) as error:
                     strategy.network.settle(keep=False)
                     if alone and saved < done:
                         self.save(done)

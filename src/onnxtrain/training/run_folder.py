@@ -14,8 +14,9 @@ import filelock
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.files import NewerFormatError, new_file, read_versioned, typed, write_json
 
-FORMAT_VERSION = 3
-"""Later versions add keys. From 2 rows may be read differently, and 3 records what shipped."""
+FORMAT_VERSION = 4
+"""Later versions add keys. From 2 rows may be read differently, and 3 records what shipped.
+From 4 `max_memory` may have a figure for each device."""
 _KEPT_INPUTS = {
     "data": "rows/data.jsonl",
     "valid": "rows/valid.jsonl",

@@ -7,7 +7,7 @@ from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
 from onnxtrain.training import checkpoints
 from onnxtrain.training.checkpoints import Checkpoint
-from onnxtrain.training.optimizers import AdamW
+from onnxtrain.training.optimizers import AdamW, state_of
 from onnxtrain.training.run_folder import RunFolder
 from onnxtrain.training.step import Strategy
 
@@ -26,8 +26,8 @@ class State:
     @property
     def bytes(self) -> int:
         """This rank's weights, gradients and optimizer state."""
-        groups = [*self._groups().values(), self._strategy.gradients]
-        return sum(array.nbytes for group in groups for array in group.values())
+        held = sum(array.nbytes for group in self._groups().values() for array in group.values())
+        return held + self._strategy.stores[1].nbytes
 
     def save(self, folder: RunFolder, step: int, spared: int | None) -> None:
         groups = {kind: self._gathered(kind, parts) for kind, parts in self._groups().items()}
@@ -52,7 +52,7 @@ class State:
 
     def _groups(self) -> dict[str, dict[str, Array]]:
         parameters = self._strategy.parameters | self._strategy.network.buffers
-        groups = {"parameters": parameters, "optimizer": self._optimizer.state_dict()}
+        groups = {"parameters": parameters, "optimizer": state_of(self._optimizer)}
         remembered = self._strategy.learner.remembered
         return groups | ({"remembered": remembered} if remembered else {})
 

@@ -16,13 +16,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from onnxtrain.arrays import Feeds, clear
+from onnxtrain.arrays import Feeds
 from onnxtrain.graph.storage import Array
 from onnxtrain.runtime.footprint import Footprint
 from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.network import Network
 from onnxtrain.runtime.plan import Demand
 from onnxtrain.runtime.program import Keep
+from onnxtrain.runtime.store import Store
 from onnxtrain.training.optimizers import AdamW, limit_norm, squared_norm, step_by_norm
 
 Json = TypeVar("Json")
@@ -100,7 +101,7 @@ class Pass:
 class Strategy:
     """With several ranks, all must make the same calls in the same order.
 
-    `parameters` and `gradients` are this rank's part of each, which its optimizer updates.
+    `stores` has this rank's part of the parameters and of the gradients, for its optimizer.
     """
 
     rank, size = 0, 1
@@ -120,12 +121,13 @@ class Strategy:
     ) -> dict[str, Any]:
         """Make the update with this `number` from a batch. Returns its line of the log."""
         began = time.perf_counter()
-        clear(self.gradients.values())
+        _, gradients = self.stores
+        gradients.clear()
         with abandonable():  # So far only gradients change.
             means = self.accumulate(rows, number - 1)
         self.network.require_unchanged()
         norm = math.sqrt(self.from_all([squared_norm(self._counted())]).sum())
-        limit_norm(self.gradients, norm, MAX_GRAD_NORM)
+        limit_norm(gradients, norm, MAX_GRAD_NORM)
         scale = {"loss_scale": self.scale.value} if self.scale else {}
         # A norm that is not finite is an error, but in fp16, where the step is only skipped.
         updated, lr = step_by_norm(optimizer, norm)
@@ -190,12 +192,12 @@ class Strategy:
         """A stage is about a layer, with an ONNX graph for each pass."""
         network, mode = self.network, self.network.mode(work.training)
         # The tape holds what each stage saved, or only its inputs if it is to be recomputed.
-        outputs, tape = mode.program.forward(feeds, network.parameters, work.keep)
+        outputs, tape = mode.program.forward(feeds, network.weights, work.keep)
         work.note(feeds, outputs)
         if work.weight is not None:
             mode.take_statistics(outputs, network.buffers)
             seeds = work.weighted(self.learner.seeds(feeds, outputs))
-            mode.program.backward(tape, seeds, network.parameters, into=network.gradients)
+            mode.program.backward(tape, seeds, network.weights, into=network.sums)
 
     # What follows is trivial in one process.
 
@@ -205,6 +207,18 @@ class Strategy:
         return self.rank == 0
 
     @property
+    def stores(self) -> tuple[Store, Store]:
+        return self.network.weights, self.network.sums
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return self.stores[0].on_host()
+
+    @property
+    def gradients(self) -> dict[str, Array]:
+        return self.stores[1].on_host()
+
+    @property
     def scale(self) -> LossScale | None:
         return self.network.compute.scale
 
@@ -212,8 +226,8 @@ class Strategy:
         return self.learner.demand()
 
     def drop_gradients(self) -> None:
-        self.gradients.clear()
-        self.network.gradients.clear()
+        self.stores[1].discard()
+        self.network.sums.discard()
 
     def from_all(self, numbers: Sequence[float] | Array) -> Array:
         """A row of numbers for each rank."""
@@ -236,10 +250,9 @@ class Strategy:
         part[...] = whole
 
     def _place(self) -> None:
-        """Set `parameters` and `gradients`."""
+        """Fill the `stores`."""
         self.network.hold()
-        self.parameters, self.gradients = self.network.parameters, self.network.gradients
 
-    def _counted(self) -> dict[str, Array]:
+    def _counted(self) -> Store:
         """This rank's gradients, less those that another counts."""
-        return self.gradients
+        return self.stores[1]

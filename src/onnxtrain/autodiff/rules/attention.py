@@ -27,6 +27,7 @@ from onnxtrain.ops import attention_blocks as blocks
 from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT, DY
 from onnxtrain.ops.attention_blocks import Operands
 from onnxtrain.ops.dense_attention import DENSE_ATTENTION, DENSE_ATTENTION_GRADIENT
+from onnxtrain.ops.forms import for_gpu
 
 _GROUPED, _MULTI_HEAD = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.MultiHeadAttention"
 _PROJECTING, _STANDARD = f"{MICROSOFT}.Attention", "Attention"
@@ -111,8 +112,11 @@ def is_plain_standard(node: Node) -> bool:
 
 def bounded_forward(node: ir.Node) -> Rewrite | None:
     """What to run in place of a kernel that would hold all its scores at once."""
-    holds_scores = operator_of(node) in _ARRANGEMENTS and not _kernel_works_in_blocks(node)
-    return _blocks_if_long if holds_scores else None
+    if operator_of(node) not in _ARRANGEMENTS:
+        return None
+    if for_gpu():  # CUDA has some of these kernels only in half precision, or for some sizes.
+        return _always_in_blocks
+    return None if _kernel_works_in_blocks(node) else _blocks_if_long
 
 
 def _kernel_works_in_blocks(node: ir.Node) -> bool:
@@ -127,16 +131,23 @@ def _kernel_works_in_blocks(node: ir.Node) -> bool:
     return plain and operator_of(node) == _MULTI_HEAD
 
 
+def _always_in_blocks(node: Node) -> list[Tensor]:
+    return _in_blocks(node)[1]
+
+
+def _in_blocks(node: Node) -> tuple[Operands, list[Tensor]]:
+    a, caches = _ARRANGEMENTS[operator_of(node.source)](node)
+    y = _output(a) if _keeps_heads_apart(node) else _join_heads(_output(a), a)
+    if any(value.name for value in node.source.outputs[1 + len(caches) :]):
+        raise UnsupportedError("returns its scores")
+    return a, [y, *caches]
+
+
 def _blocks_if_long(node: Node) -> list[Tensor | None]:
     source, operator = node.source, operator_of(node.source)
     long, short = Body(node.builder.opset), Body(node.builder.opset)
-    a, caches = _ARRANGEMENTS[operator](Node(long, source))
-    results = [_output(a), *caches]
-    if not _keeps_heads_apart(node):
-        results[0] = _join_heads(results[0], a)
+    a, results = _in_blocks(Node(long, source))
     count = 1 + max(index for index, value in enumerate(source.outputs) if value.name)
-    if count > len(results):
-        raise UnsupportedError("returns its scores")
     inputs = [None if value is None else short.read(value) for value in source.inputs]
     kernel = short.emit(operator, inputs, count, **node.attributes)
     used = [

@@ -83,7 +83,9 @@ def linear_attention(node: Node) -> list[Tensor]:
 
 
 def _delta_rule_pulled_back(node: Node) -> list[Tensor]:
-    seeds = zip(delta_rule.expansion(node), map(node.optional, (DY, DSTATE)), strict=True)
+    seeds = zip(
+        delta_rule.differentiable_expansion(node), map(node.optional, (DY, DSTATE)), strict=True
+    )
     given = [(y.value, dy) for y, dy in seeds if dy]
     operands = [x for x in map(node.optional, range(STATE + 1)) if x]
     nodes = nodes_for([y for y, _ in given], set(reads(node.source)))

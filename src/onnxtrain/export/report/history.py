@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxtrain.export.report.charts import Point
 from onnxtrain.training.run_folder import RunFolder
-from onnxtrain.units import show_bytes, show_seconds
+from onnxtrain.units import show_limits, show_seconds
 
 _OF_LORA = ("rank", "alpha", "lora_dropout")
 
@@ -45,7 +45,7 @@ class History:
     def settings(self, stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Those that apply, under the options' names."""
         settings = {**(stored or self.description["settings"]), "steps": self.description["steps"]}
-        settings["max_memory"] = settings["max_memory"] and show_bytes(settings["max_memory"])
+        settings["max_memory"] = settings["max_memory"] and show_limits(settings["max_memory"])
         has_lora = "lora" in map(str.strip, settings["train"].split(","))
         return {
             key.replace("_", "-"): value

@@ -1,6 +1,6 @@
 """What needs a GPU. It shows results, never speed.
 
-`test_devices` runs it on a software driver. On a real GPU, run `pytest tests/runtime/on_webgpu.py`.
+`test_devices` runs it on a software driver. `make test-gpu` runs it on a real one.
 """
 
 import warnings
@@ -17,8 +17,11 @@ from onnxtrain import LoRA, Module
 from onnxtrain.partition import stages
 from onnxtrain.runtime import devices, weights
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.training import checkpoints
 from onnxtrain.training.step import Pass
 from tests.partition.test_split import decoder_inputs
+
+GPU = "cuda" if "cuda" in devices.available() else "webgpu"
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +38,7 @@ def kinds(program):
     return [stage.device.kind for stage in program.stages]
 
 
-@pytest.mark.parametrize("device", ["webgpu", "webgpu,cpu", "cpu,webgpu"])
+@pytest.mark.parametrize("device", [GPU, f"{GPU},cpu", f"cpu,{GPU}"])
 def test_an_int4_decoder_has_the_gradients_of_the_cpu(device, built):
     model, expected = adapted(built(), device), adapted(built(), "cpu")
     assert list(dict.fromkeys(kinds(model.program))) == device.split(",")
@@ -44,7 +47,7 @@ def test_an_int4_decoder_has_the_gradients_of_the_cpu(device, built):
 
 
 def test_experts_and_a_hybrid_have_the_gradients_of_the_cpu(built):
-    model, expected = (adapted(built("qwen3.5-moe"), device) for device in ("webgpu", "cpu"))
+    model, expected = (adapted(built("qwen3.5-moe"), device) for device in (GPU, "cpu"))
     assert model.accumulate(make_rows()) == pytest.approx(expected.accumulate(make_rows()), 1e-5)
     assert worst_error(model.gradients, expected.gradients) < 1e-4
 
@@ -52,7 +55,7 @@ def test_experts_and_a_hybrid_have_the_gradients_of_the_cpu(built):
 def test_values_stay_on_the_device_and_weights_go_there_once(built, monkeypatch):
     uploads = []
     monkeypatch.setattr(weights, "upload", lambda *a: uploads.append(a) or devices.upload(*a))
-    model = adapted(built(), "webgpu")
+    model = adapted(built(), GPU)
     model.accumulate(make_rows())
     count = len(uploads)
     tape = model.tape(make_rows())
@@ -60,7 +63,7 @@ def test_values_stay_on_the_device_and_weights_go_there_once(built, monkeypatch)
     assert len(uploads) == count > 10
     saved = [value for stage in tape.stages[1:] for value in stage.values()]
     there = [value for value in saved if isinstance(value, devices.Resident)]
-    assert {value.value.device_name() for value in there} == {"webgpu"}
+    assert {value.value.device_name() for value in there} == {GPU}
     assert sum(value.nbytes for value in there) > 0.9 * sum(value.nbytes for value in saved)
 
 
@@ -68,7 +71,7 @@ def test_values_stay_on_the_device_and_weights_go_there_once(built, monkeypatch)
 def test_a_module_trains_all_weights_across_devices(built):
     path = built("llama", "fp32") / "model.onnx"
     inputs = decoder_inputs(path)
-    modules = [Module(path, device=device) for device in (["webgpu", "cpu"], "cpu")]
+    modules = [Module(path, device=device) for device in ([GPU, "cpu"], "cpu")]
     dy = np.random.default_rng(0).normal(size=(3, 7, 1)) * inputs["attention_mask"][..., None]
     for module in modules:
         outputs, saved = module.forward(inputs)
@@ -81,19 +84,28 @@ def test_nodes_that_are_left_to_the_cpu_are_named():
     weight = {"w": np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)}
     nodes = [graphs.node("MatMul", "x,w", "a"), graphs.node("Det", "a")]
     model = graphs.model(nodes, {"x": weight["w"]}, "y", weight)
-    with pytest.warns(UserWarning, match=r"webgpu leaves these nodes to the CPU: .*\d Det"):
-        Module(model, device="webgpu")
+    with pytest.warns(UserWarning, match=rf"{GPU} leaves these nodes to the CPU: .*\d Det"):
+        Module(model, device=GPU)
     with warnings.catch_warnings(action="error"):
-        Module(graphs.model(nodes[:1], {"x": weight["w"]}, "a", weight), device="webgpu")
-    with pytest.raises(onnxtrain.OnnxTrainError, match="The last is webgpu:0"):
-        Module(model, device="webgpu:7")
+        Module(graphs.model(nodes[:1], {"x": weight["w"]}, "a", weight), device=GPU)
+    with pytest.raises(onnxtrain.OnnxTrainError, match=r"The last is webgpu|did not start"):
+        Module(model, device=f"{GPU}:77")
 
 
-def test_the_command_follows_the_cpu_and_resumes_on_it(finetune, tmp_path):
-    options = "--steps", 3, "--schedule", "constant", "--valid", "none"
-    finetune(*options, "--precision", "fp32", output="cpu")
-    finetune(*options, "--steps", 2, "--device", "webgpu,cpu")
-    finetune(*options, "--resume")
+@pytest.mark.parametrize("train", ["lora", "all"])
+def test_ten_steps_follow_the_cpu_and_resume_on_it(train, finetune, built, tmp_path):
+    options = "--schedule", "constant", "--valid", "none", "--batch-size", 2, "--report-to", "none"
+    options += "--train", train, "--lr", 3e-4, "--save-every", 10, "--weight-decay", 0.1
+    model = built("llama", "int4" if train == "lora" else "fp32")
+    finetune(*options, "--steps", 12, "--precision", "fp32", model=model, output="cpu")
+    finetune(*options, "--steps", 10, "--device", GPU, model=model)
+    finetune(*options, "--steps", 12, "--resume", model=model)
+    for step in (10, 12):
+        ours, theirs = (
+            checkpoints.first_whole(tmp_path / run / "checkpoints", [step], print).parameters
+            for run in ("run", "cpu")
+        )
+        assert max(np.abs(ours[name] - theirs[name]).max() for name in theirs) < 1e-4
     for ours, theirs in zip(read_log(tmp_path / "run"), read_log(tmp_path / "cpu"), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
@@ -120,7 +132,7 @@ def test_gpt2_trains_on_real_fp16_kernels():
                 yield loss.item()
 
     with warnings.catch_warnings(record=True, action="always") as seen:
-        ours = list(losses("webgpu", torch.float16))
+        ours = list(losses(GPU, torch.float16))
     assert not any("no fp16 kernels" in str(each.message) for each in seen)
     exact = list(losses(None, torch.bfloat16))[: len(ours)]
     assert len(ours) >= 8
@@ -132,12 +144,11 @@ def test_gpt2_trains_on_real_fp16_kernels():
 def test_real_fp16_needs_its_loss_scale(built):
     """An int4 build with fp16 activations, as for a GPU."""
     folder = built("llama", "int4", provider="webgpu")
-    exact, model = adapted(folder, "cpu"), adapted(folder, "webgpu", "fp16")
+    exact, model = adapted(folder, "cpu"), adapted(folder, GPU, "fp16")
     weight = 1e-7  # As in a batch of ten million tokens.
 
     def gradients(each):
-        for array in each.gradients.values():
-            array.fill(0)
+        each.sums.clear()
         each.strategy._run(make_rows(), Pass(True, lambda *_: None, weight=weight))
         return each.gradients
 

@@ -1,0 +1,74 @@
+"""Other ways to write the operators that CUDA lacks, or computes wrongly."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.autodiff.registry import UnsupportedError
+from onnxtrain.graph.editing import Rewrite
+from onnxtrain.graph.expression import Node, Tensor
+from onnxtrain.graph.walk import MICROSOFT, operator_of
+from onnxtrain.ops.quantized import GATHER
+
+_INT32 = ir.DataType.INT32
+
+
+def formula_for_cuda(node: ir.Node) -> Rewrite | None:
+    return _FORMULAS.get(operator_of(node))
+
+
+def _gather_quantized(node: Node) -> list[Tensor]:
+    """CUDA's kernel misplaces blocks in rows of odd lengths, and has ignored the default zero."""
+    (packed, indices, scales), zeros = node.inputs[:3], node.optional(3)
+    axes = node.attribute("gather_axis", 0), node.attribute("quantize_axis", 1) % 2
+    if packed.dtype != ir.DataType.UINT8 or packed.rank != 2 or axes != (0, 1):
+        raise UnsupportedError
+    bits, block, sizes = (
+        node.attribute("bits", 4),
+        node.attribute("block_size", 128),
+        node.builder.sizes,
+    )
+    rows = indices.flat()
+    count, blocks, columns = rows.shape, scales.size(1), packed.size(1) * (8 // bits)
+    codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
+
+    def unpacked(stored: Tensor, zero: int) -> Tensor:
+        table = node.builder.constant(codes - zero, scales.dtype)
+        return table.op("Gather", stored.op("Gather", rows).cast(_INT32)).rows(1)
+
+    levels, spare = unpacked(packed, 0 if zeros else 2 ** (bits - 1)), blocks * block - columns
+    is_ragged = isinstance(spare, Tensor) or spare > 0
+    if is_ragged:
+        levels = levels.op("Pad", sizes(0, spare), None, sizes(1))
+    levels = levels.reshape(count, blocks, block)
+    if zeros:
+        levels -= unpacked(zeros, 0).slice(1, 0, blocks).unsqueeze(2)
+    weights = (levels * scales.op("Gather", rows).unsqueeze(2)).rows(1)
+    return [
+        (weights.slice(1, 0, columns) if is_ragged else weights).reshape(indices.shape, columns)
+    ]
+
+
+def _murmur_hash(node: Node) -> list[Tensor]:
+    """Of keys of four bytes, so that dropout has the masks that it has on the CPU."""
+    keys = node.input(0)
+    if keys.dtype != _INT32 or node.attribute("seed") or node.attribute("positive", 1):
+        raise UnsupportedError
+
+    def shifted(x: Tensor, count: int, direction: str = "RIGHT") -> Tensor:
+        return x.op("BitShift", count, direction=direction)
+
+    def rotated(x: Tensor, count: int) -> Tensor:
+        return shifted(x, count, "LEFT") + shifted(x, 32 - count)
+
+    def folded(x: Tensor, count: int) -> Tensor:
+        return x.op("BitwiseXor", shifted(x, count))
+
+    mixed = rotated(keys.cast(ir.DataType.UINT32) * 0xCC9E2D51, 15) * 0x1B873593
+    state = (rotated(mixed, 13) * 5 + 0xE6546B64).op("BitwiseXor", 4)
+    return [folded(folded(folded(state, 16) * 0x85EBCA6B, 13) * 0xC2B2AE35, 16).cast(_INT32)]
+
+
+_FORMULAS: dict[str, Rewrite] = {
+    GATHER: _gather_quantized,
+    f"{MICROSOFT}.MurmurHash3": _murmur_hash,
+}
