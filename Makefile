@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 NATIVE := $(wildcard native/*) hatch_build.py
 export TOOLS ?= .tools
 
-.PHONY: setup tools test test-all test-core lint demo bench
+.PHONY: setup tools test test-all test-core test-gpu test-windows test-arm64 lint demo bench wheels
 
 setup: $(READY)
 
@@ -39,15 +39,16 @@ test: $(READY)
 test-all: $(READY) tools
 	$(PYTEST) --no-loadscope-reorder
 
-# The core alone, on the newest Python and the oldest onnxruntime that are supported.
+# The core alone, on the newest Python and the oldest onnxruntime that are supported, beside the
+# packages that Transformers 4 pins.
 CORE := $(TOOLS)-core
 CORE_TESTS := $(foreach name,arrays attention_blocks blockers compat control module onnx_node_cases \
 	opsets rules stored_formats strangers versions,$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 test-core:
 	test -d $(CORE) || $(CONDA) --prefix $(abspath $(CORE)) python=3.13 pip
-	$(CORE)/bin/python -m pip install --quiet --editable . 'onnxruntime==1.32.0' \
-		hypothesis pytest pytest-xdist
+	$(CORE)/bin/python -m pip install --quiet --editable . onnxruntime==1.24.4 onnx==1.19.1 \
+		'transformers>=4.57,<5' hypothesis pytest pytest-xdist
 	CORE_ONLY=1 $(CORE)/bin/python -m pytest -q --numprocesses 2 $(CORE_TESTS)
 
 CPP := $(wildcard native/* benchmarks/*.cpp tests/helpers/kernel_checks/*.cpp tests/helpers/kernel_checks/*/*.h)
@@ -86,3 +87,30 @@ bench: $(VENV)/.bench
 	@test -n "$(E2E)" || { echo "Usage: make bench E2E=FOLDER (see docs/performance.md)"; exit 2; }
 	$(BIN)/python -m benchmarks "$(E2E)" $(OPTIONS)
 	$(BIN)/python -m benchmarks.kernels
+
+TARGETS ?= x86_64-linux aarch64-linux x86_64-windows aarch64-macos
+BUILDER ?= $(BIN)/python
+
+wheels: $(if $(filter $(BIN)/python,$(BUILDER)),$(READY))
+	for target in $(TARGETS); do \
+		ONNXTRAIN_TARGET=$$target $(BUILDER) -m hatchling build --target wheel || exit; done
+
+test-windows:
+	$(MAKE) wheels TARGETS=x86_64-windows
+	PYTHON=$(BIN)/python tests/platforms/emulate.sh windows $(TOOLS)-platforms
+
+test-arm64:
+	$(MAKE) wheels TARGETS=aarch64-linux
+	PYTHON=$(BIN)/python tests/platforms/emulate.sh arm64 $(TOOLS)-platforms
+
+# In an environment of its own, since the GPU's runtime takes the place of the CPU's.
+GPU := $(TOOLS)-gpu
+GPU_RUNTIME ?= onnxruntime-gpu[cuda,cudnn]
+
+test-gpu:
+	$(PYTHON) -m venv $(GPU)
+	$(GPU)/bin/python -m pip install --quiet --editable '.[bench]'
+	$(GPU)/bin/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(GPU)/bin/python -m pip install --quiet '$(GPU_RUNTIME)'
+	$(GPU)/bin/python -m pytest -q tests/runtime/on_gpu.py
+	$(GPU)/bin/python -m benchmarks.gpu runs/gpu

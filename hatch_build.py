@@ -1,9 +1,12 @@
 """Builds the native kernels into the package, once for each instruction set.
 
 `pip install` runs this as a build hook. Run it as a script after changing `native/`.
+With ONNXTRAIN_TARGET, such as `x86_64-windows`, the wheel is for that system: see `make wheels`.
 """
 
+import os
 import platform
+import re
 import subprocess
 import sys
 import sysconfig
@@ -30,7 +33,13 @@ PROCESSORS = {
 }
 """For each architecture, what the compiler may assume in each instruction set's library."""
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
-_SUFFIXES = {"linux": ".so", "darwin": ".dylib", "win32": ".dll"}
+_SYSTEMS = {
+    "linux": ("linux-gnu.2.28", ".so", "manylinux_2_28_{machine}"),
+    "macos": ("macos.11.0", ".dylib", "macosx_11_0_{name}"),
+    "windows": ("windows-gnu", ".dll", "win_{name}"),
+}
+"""Zig's name for each, a library's suffix, and the wheel's tag. Only the C runtime is needed."""
+_NAMES = {"aarch64-macos": "arm64", "aarch64-windows": "arm64", "x86_64-windows": "amd64"}
 
 
 def architecture():
@@ -38,32 +47,41 @@ def architecture():
     return _ARCHITECTURES.get(name, name)
 
 
-def system():
-    """Zig's name for this system, and the wheel's tag. The library needs only the C runtime."""
-    if platform.libc_ver()[0] == "glibc":
-        return "linux-gnu.2.28", f"manylinux_2_28_{architecture()}"
-    if sys.platform == "darwin":
-        return "macos.11.0", f"macosx_11_0_{platform.machine()}"
-    return "native", sysconfig.get_platform().replace("-", "_").replace(".", "_")
+def own_target():
+    system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "other")
+    return f"{architecture()}-{'linux' if platform.libc_ver()[0] == 'glibc' else system}"
 
 
-def compile_library(sources, instruction_set, library, machine=None):
-    machine = machine or architecture()
-    processor = PROCESSORS.get(machine, _PORTABLE)[instruction_set]
+def describe(target):
+    """Zig's name for the target, a library's suffix, and the wheel's tag."""
+    machine, system = target.split("-")
+    if system == "other":
+        return f"{machine}-native", ".so", re.sub("[-.]", "_", sysconfig.get_platform())
+    triple, suffix, tag = _SYSTEMS[system]
+    return (
+        f"{machine}-{triple}",
+        suffix,
+        tag.format(machine=machine, name=_NAMES.get(target, machine)),
+    )
+
+
+def compile_library(sources, instruction_set, library, target=None):
+    target = target or own_target()
+    processor = PROCESSORS.get(target.split("-")[0], _PORTABLE)[instruction_set]
     # As `cc`, the compiler links no C++ library.
     command = [sys.executable, "-m", "ziglang", "cc", "-shared", "-s", "-o", library, *FLAGS]
-    command += ["-target", f"{machine}-{system()[0]}", f"-mcpu={processor}"]
+    command += ["-target", describe(target)[0], f"-mcpu={processor}"]
     command += [f"-DISA_{instruction_set.upper()}", f"-I{ROOT / 'native'}", *sources]
     subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
 
 
-def build(folder, machine=None):
-    """Compile the libraries into the folder, for this architecture or another."""
-    sources = sorted((ROOT / "native").glob("*.cpp"))
-    for name in PROCESSORS.get(machine or architecture(), _PORTABLE):
-        compile_library(
-            sources, name, folder / (name + _SUFFIXES.get(sys.platform, ".so")), machine
-        )
+def build(folder, target=None):
+    """Compile the libraries into the folder, for this system or another."""
+    target, sources = target or own_target(), sorted((ROOT / "native").glob("*.cpp"))
+    for name in PROCESSORS.get(target.split("-")[0], _PORTABLE):
+        compile_library(sources, name, folder / (name + describe(target)[1]), target)
+    for imports in folder.glob("*.lib"):  # Windows' linker makes these, and nothing reads them.
+        imports.unlink()
 
 
 def build_or_explain(folder):
@@ -87,7 +105,12 @@ class KernelsHook(BuildHookInterface):
             self._scratch = tempfile.TemporaryDirectory()
             folder = Path(self._scratch.name)
             build_data["force_include"][self._scratch.name] = FOLDER
-            build_data["pure_python"], build_data["tag"] = False, f"py3-none-{system()[1]}"
+            target = os.environ.get("ONNXTRAIN_TARGET")
+            build_data["pure_python"] = False
+            build_data["tag"] = f"py3-none-{describe(target or own_target())[2]}"
+            if target:  # A wheel for others must not lack its kernels.
+                build(folder, target)
+                return
         if complaint := build_or_explain(folder):
             self.app.display_warning(f"The native kernels were not built:\n{complaint}")
 

@@ -1,4 +1,4 @@
-"""LoRA on a GPU: onnxtrain on WebGPU and on the CPU, beside PEFT on CUDA.
+"""LoRA on a GPU: onnxtrain on CUDA or WebGPU and on the CPU, beside PEFT on CUDA.
 
 The model has SmolLM2-135M's shape and random weights, so nothing is downloaded.
 """
@@ -20,13 +20,15 @@ _OURS += " --overwrite --valid none --no-shuffle --schedule constant --report-to
 _OURS += f" --max-length {_LENGTH} --batch-size {{rows}} --steps {{steps}}"
 _PEFT = "benchmarks.gpu {folder} --rows {rows} --steps {steps} --peft"
 CONTENDERS = {
-    "cpu": _OURS,
-    "webgpu-fp32": f"{_OURS} --device webgpu",
-    "webgpu-fp16": f"{_OURS} --device webgpu --precision fp16",
-    "webgpu-fp32-roomy": f"{_OURS} --device webgpu --max-memory 32GB",
-    "webgpu-fp16-roomy": f"{_OURS} --device webgpu --max-memory 32GB --precision fp16",
+    "cpu": f"{_OURS} --precision fp32",
+    **{
+        f"{device}-{precision}": f"{_OURS} --device {device} --precision {precision}{room}"
+        for device, room in (("cuda", ""), ("webgpu", " --max-memory webgpu=8GB"))
+        for precision in ("fp32", "fp16", "bf16")[: 2 + (device == "cuda")]
+    },
     "peft-fp32": f"{_PEFT} float32",
     "peft-bf16": f"{_PEFT} bfloat16",
+    "peft-nf4": f"{_PEFT} nf4",
 }
 
 
@@ -55,7 +57,7 @@ def prepare(folder, layers=_LAYERS):
 
 
 def train_with_peft(folder, dtype, size, steps):
-    """The frozen weights are in `dtype`. PEFT keeps its own in float32."""
+    """The frozen weights are in `dtype`, which may be nf4. PEFT keeps its own in float32."""
     import peft
     import torch
     import transformers
@@ -64,11 +66,17 @@ def train_with_peft(folder, dtype, size, steps):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "float")
     rows = token_rows.read_rows(folder / "text.jsonl", tokenizer, _LENGTH, size * steps)
+    options = {"dtype": dtype}
+    if dtype == "nf4":
+        four_bits = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16"
+        )
+        options = {"dtype": "bfloat16", "quantization_config": four_bits}
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder / "float", dtype=dtype, use_cache=False
+        folder / "float", use_cache=False, device_map="cuda", **options
     )
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    model = peft.get_peft_model(model, config).train().cuda()
+    model = peft.get_peft_model(model, config).train()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=2e-4, weight_decay=0, fused=True)
     optimizer.register_step_post_hook(lambda *_: torch.cuda.synchronize())
@@ -102,36 +110,37 @@ def gpu_name():
 
 
 def compare(folder, options):
-    print(f"{gpu_name()}; {machine()}")
-    print("| Batch | Contender | Seconds a step | Tokens a second | Loss | Most from the CPU's |")
+    """Yields the lines of a Markdown table."""
+    yield f"{gpu_name()}; {machine()}\n"
+    yield "| Batch | Contender | Seconds a step | Tokens a second | Loss | Most from the CPU's |"
+    yield "|---" * 6 + "|"
     for rows in options.rows:
         exact = None
         for name in options.only:
             try:
                 updates = measure(name, folder, rows, options.steps)
             except RunError as error:
-                print(f"| {rows} x {_LENGTH} | {name} | Not run: {error} |")
+                yield f"| {rows} x {_LENGTH} | {name} | Not run: {' '.join(str(error).split())} |"
                 continue
             losses = [each["loss"] for each in updates]
             exact = losses if name == "cpu" else exact
             apart = None
-            if exact and name.startswith("webgpu"):  # PEFT draws other initial LoRA weights.
+            if exact and not name.startswith("peft"):  # PEFT draws other initial LoRA weights.
                 apart = max(abs(a / b - 1) for a, b in zip(losses, exact, strict=True))
             seconds = [each["seconds"] for each in updates[_WARMUP:]]
             usual = statistics.median(seconds)
-            print(
+            yield (
                 f"| {rows} x {_LENGTH} | {name} "
                 f"| {usual:.3f} ({min(seconds):.3f} to {max(seconds):.3f}) "
                 f"| {rows * _LENGTH / usual:,.0f} | {losses[0]:.5f} to {losses[-1]:.5f} "
-                f"| {f'{apart:.1e}' if apart is not None else ''} |",
-                flush=True,
+                f"| {f'{apart:.1e}' if apart is not None else ''} |"
             )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("folder", type=Path, help="for the models and the logs")
+    add("folder", type=Path, help="for the models, the logs and results.md")
     add("--rows", type=int, nargs="+", default=[2, 16], help="the batch sizes")
     add("--steps", type=int, default=8)
     add("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
@@ -144,7 +153,11 @@ def main():
         return train_with_peft(folder, options.peft, *options.rows, options.steps)
     if not (folder / "text.jsonl").exists():
         prepare(folder)
-    return compare(folder, options)
+    with (folder / "results.md").open("w") as results:
+        for line in compare(folder, options):
+            for file in (sys.stdout, results):
+                print(line, file=file, flush=True)
+    return None
 
 
 if __name__ == "__main__":

@@ -3,7 +3,11 @@
 
 #include "call.h"
 
+#ifdef _WIN32
+#define EXPORTED extern "C" __declspec(dllexport)
+#else
 #define EXPORTED extern "C" __attribute__((visibility("default")))
+#endif
 
 Error linear(const Call& call);
 Error linear_cross_entropy(const Call& call);

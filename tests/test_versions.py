@@ -4,10 +4,12 @@ import json
 import tomllib
 from pathlib import Path
 
+import graphs
+import onnxruntime
 import pytest
 from packaging.requirements import Requirement
 
-from onnxtrain import OnnxTrainError, versions
+from onnxtrain import Module, OnnxTrainError, versions
 
 
 @pytest.fixture
@@ -42,3 +44,20 @@ def test_the_doctor_tries_the_cpu_and_finds_a_clash(cli, installed):
     installed["onnxruntime-training"] = "1.19.2"
     out = cli("doctor", fails=True).out
     assert "onnxruntime 1.19.2 is installed" in out and "overwrite each other" in out
+
+
+def test_a_gpu_build_that_was_replaced_is_told_how_to_mend(cli, installed, monkeypatch):
+    installed["onnxruntime-gpu"] = "1.26.0"
+    mending = "pip install --force-reinstall --no-deps onnxruntime-gpu==1.26.0"
+    with pytest.warns(UserWarning, match=mending):
+        versions.warn_about("onnxruntime")
+    assert mending in json.loads(cli("doctor", "--json", fails=True).out)["problems"][0]
+    monkeypatch.setattr(onnxruntime, "package_name", "onnxruntime-gpu")
+    assert not json.loads(cli("doctor", "--json").out)["problems"]
+
+
+def test_a_model_that_is_too_new_is_named_with_both_versions():
+    model = graphs.mlp()[0]
+    model.opset_import[0].version = 60
+    with pytest.raises(OnnxTrainError, match=rf"opset 60.* up to \d\d.* {onnxruntime.__version__}"):
+        Module(model)

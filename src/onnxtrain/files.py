@@ -1,10 +1,14 @@
 """Reading JSON with clear errors, and writing so that a crash leaves the old state or the new."""
 
 import contextlib
+import ctypes
+import gc
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,6 +18,9 @@ from onnxtrain.errors import OnnxTrainError
 
 StrPath = str | os.PathLike[str]
 Shape = TypeVar("Shape")
+_WAITS = (0.05, 0.2, 0.5, 1, 2)
+_LONGEST_FOLDER = 200
+"""Of the 260 characters that Windows allows by default, the files inside take the rest."""
 
 
 class NewerFormatError(OnnxTrainError):
@@ -73,7 +80,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
         with partial.open("wb") as file:
             yield file
         _flush(partial)
-        partial.replace(path)
+        move(partial, path)
         _flush_entries(path.parent)
     finally:
         partial.unlink(missing_ok=True)
@@ -96,12 +103,53 @@ def new_folder(path: Path) -> Iterator[Path]:
         _flush_entries(partial)
         if path.exists():
             shutil.rmtree(previous, ignore_errors=True)
-            path.rename(previous)
-        partial.rename(path)
+            move(path, previous)
+        move(partial, path)
         _flush_entries(path.parent)
         shutil.rmtree(previous, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def move(source: Path, target: Path) -> None:
+    _once_free(target if target.exists() else source, lambda: source.replace(target))
+
+
+def remove(folder: Path) -> None:
+    """Under another name, so that no half of it stays in its place."""
+    shutil.rmtree(aside := _sibling(folder, "previous"), ignore_errors=True)
+    move(folder, aside)
+    _once_free(aside, lambda: shutil.rmtree(aside))
+
+
+def _once_free(path: Path, action: Callable[[], object]) -> None:
+    """Windows neither moves nor deletes what is open or mapped, as by a virus scanner."""
+    for wait in (*_WAITS, None):
+        try:
+            action()
+            return
+        except PermissionError as error:
+            if not getattr(error, "winerror", None):
+                raise
+            if wait is None:
+                raise OnnxTrainError(
+                    f"{path} is in use, or is protected. Close whatever has it open, a model that "
+                    "was loaded from it included, or write to another place."
+                ) from error
+            gc.collect()  # A map of our own may only be waiting for that.
+            time.sleep(wait)
+
+
+def require_room_for_names(folder: Path) -> None:
+    """Now, and not when the first checkpoint is written."""
+    whole = str(folder.absolute())
+    if sys.platform == "win32" and len(whole) > _LONGEST_FOLDER and not whole.startswith("\\\\?\\"):
+        enabled = getattr(ctypes.windll.ntdll, "RtlAreLongPathsEnabled", int)
+        if not enabled() & 0xFF:
+            raise OnnxTrainError(
+                f"{folder} has too long a path for Windows. Choose one of at most "
+                f"{_LONGEST_FOLDER} characters, or turn on LongPathsEnabled."
+            )
 
 
 def _sibling(path: Path, state: str) -> Path:
@@ -125,5 +173,6 @@ def _flush(path: Path) -> None:
 
 
 def require_empty(folder: Path) -> None:
+    require_room_for_names(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise OnnxTrainError(f"{folder} is not empty. Remove it, or choose another --output.")

@@ -36,7 +36,7 @@ def peak_bytes() -> int:
     if sys.platform == "darwin":
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # In bytes, unlike Linux's.
     # On Linux, getrusage starts from the peak of the parent process.
     found = re.search(r"VmHWM:\s*(\d+)", _text(PROC / "status"))
     return int(found[1]) * 1024 if found else resident_bytes()
@@ -69,7 +69,7 @@ def cores() -> int:
 
     Ranks on one machine divide them.
     """
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    limits = [_fast_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in _control_groups("cpu"):
@@ -80,6 +80,21 @@ def cores() -> int:
     asked, ranks = _count("OMP_NUM_THREADS"), _local_ranks()
     # torchrun sets it to 1 when it starts several ranks, so that value says nothing.
     return asked if asked > (1 if ranks > 1 else 0) else max(1, min(limits) // ranks)
+
+
+def _fast_cores() -> int:
+    """On a Mac with two kinds. Work is split evenly, so the others would hold each step up."""
+    count = ctypes.c_int(0)
+    if sys.platform == "darwin":
+        size, ask = ctypes.c_size_t(ctypes.sizeof(count)), ctypes.CDLL(None).sysctlbyname
+        ask(
+            b"hw.perflevel0.physicalcpu",
+            ctypes.byref(count),
+            ctypes.byref(size),
+            None,
+            ctypes.c_size_t(0),
+        )
+    return count.value
 
 
 def launched_ranks() -> int:

@@ -10,13 +10,15 @@ from packaging.version import Version
 from onnxtrain.errors import OnnxTrainError
 
 RANGES = {
-    "onnx": ("1.24", "2"),
-    "onnxruntime": ("1.32", "2"),
+    "onnx": ("1.19", "2"),
+    "onnxruntime": ("1.24", "2"),
     "torch": ("2.13", "3"),
     "transformers": ("5.27", "6"),
     "deepspeed": ("0.20", "1"),
 }
 """The oldest that works, and the first that is not expected to. `pyproject.toml` says the same."""
+TESTED_RUNTIME = "1.32"
+"""It has every operator that has a rule."""
 _EXTRAS = {"torch": "torch", "transformers": "transformers", "deepspeed": "deepspeed"}
 _RUNTIMES = ("", "-gpu", "-directml", "-openvino", "-qnn", "-migraphx", "-webgpu")
 _DISCONTINUED = ("onnxruntime-training", "onnxruntime-training-cpu")
@@ -64,6 +66,31 @@ def runtimes() -> list[str]:
     return list(filter(_version, [*_DISCONTINUED, *(f"onnxruntime{each}" for each in _RUNTIMES)]))
 
 
+def upgrade_advice() -> str:
+    """For a model that the runtime does not understand."""
+    runtime, name = found("onnxruntime"), next(iter(runtimes()[::-1]), "onnxruntime")
+    if runtime._release >= Version(TESTED_RUNTIME):
+        return f"Upgrade {name} from {runtime.version}, or export the model for that version."
+    return (
+        f"{name} {runtime.version} is installed, and today's models may need {TESTED_RUNTIME}. "
+        f"Run pip install --upgrade {name} onnx, or export the model for {runtime.version}."
+    )
+
+
+def clash() -> str | None:
+    """How to mend it, if onnxtrain's own requirement has written over another build."""
+    names = runtimes()
+    others = [name for name in names if name not in ("onnxruntime", *_DISCONTINUED)]
+    if "onnxruntime" not in names or not others:
+        return None
+    if getattr(importlib.import_module("onnxruntime"), "package_name", "") in others:
+        return None
+    return (
+        f"onnxruntime has replaced the files of {others[0]}, so its devices are gone. To mend it, "
+        f"run: pip install --force-reinstall --no-deps {others[0]}=={_version(others[0])}"
+    )
+
+
 def require(package: str) -> None:
     """One that is too new may well work, and gets only a warning."""
     installed = found(package)
@@ -75,6 +102,8 @@ def require(package: str) -> None:
 def warn_about(package: str) -> None:
     if (installed := found(package)).version and installed.problem:
         warnings.warn(installed.problem, stacklevel=3)
+    if package == "onnxruntime" and (mending := clash()):
+        warnings.warn(mending, stacklevel=3)
 
 
 @functools.cache

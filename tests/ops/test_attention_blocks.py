@@ -114,7 +114,7 @@ def test_the_backward_node_tells_its_sizes():
     derivative = Derivative(list(graph), graph.inputs, graph.outputs, wrt, 22)
     backward = derivative.backward(list(derivative.gradients(graph.outputs).values()))
     sizes = list(filter(None, map(attention_blocks.sizes_of, backward.nodes)))
-    assert sizes == [((3, HEADS, 7, WIDTH), (3, SHARED, 7, WIDTH))]
+    assert sizes == [((3, HEADS, 7, WIDTH), (3, SHARED, 7, WIDTH), attention_blocks.BLOCK_SCORES)]
 
 
 MEASURE = """

@@ -193,10 +193,11 @@ def alone(limit):
 
 
 def test_a_split_run_follows_the_cpu_and_keeps_its_limits(finetune, cli, tmp_path):
-    finetune("--steps", 3, *QUIETLY, "--precision", "fp32", output="cpu")
-    said = finetune("--steps", 3, *QUIETLY[:4], "--device", "cuda,cpu", *alone("2MB")[2:]).err
+    options = "--steps", 3, "--rank", 128, "--lr", 1e-4, *QUIETLY[:4]
+    finetune(*options, *QUIETLY[4:], "--precision", "fp32", output="cpu")
+    said = finetune(*options, "--device", "cuda,cpu", "--max-memory", "cuda=6MB").err
     assert re.search(r"each device has: cuda [1-9], cpu [1-9]", said)
-    assert "cuda=2MB" in (tmp_path / "run/report.html").read_text()
+    assert "cuda=6MB" in (tmp_path / "run/report.html").read_text()
     cli("finetune", "--config", tmp_path / "run/config.toml", "--output", tmp_path / "again")
     for name in ("run", "again"):
         for ours, theirs in zip(read_log(tmp_path / name), read_log(tmp_path / "cpu"), strict=True):

@@ -36,7 +36,7 @@ def test_on_a_software_gpu():
 @pytest.mark.parametrize(
     ("device", "message"),
     [
-        ("cuda", 'no device "cuda". Replace onnxruntime by onnxruntime-gpu, or use one of: cpu'),
+        ("cuda", 'no device "cuda". Run pip install .onnxruntime-gpu.*, or use one of: cpu'),
         (["cpu", "coreml"], "Install a build of onnxruntime that has it"),
         ("gpu", 'no device "gpu". Use one of: cpu'),
         ("cpu,", 'no device ""'),

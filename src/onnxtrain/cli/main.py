@@ -145,6 +145,10 @@ app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")(stages.
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe may take less than all of Unicode.
         sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr) if sys.platform == "win32" else ():
+        # The console takes Unicode already. A file or a pipe would get the ANSI code page.
+        if isinstance(stream, io.TextIOWrapper) and not os.environ.get("PYTHONIOENCODING"):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -27,17 +27,24 @@ class Repository:
         import huggingface_hub as hub  # Slow, and local files never need it.
 
         self.name, self._kind, self._online, self.is_listed = name, kind, online, True
+        # Transformers 4 pins a client that has neither this function nor cached listings.
+        is_old = not hasattr(hub, "resolve_revision")
+        options: Any = {"repo_type": kind, "revision": revision, "allow_patterns": []}
         if online:
-            self.commit = hub.resolve_revision(name, repo_type=kind, revision=revision).resolved
+            self.commit = (
+                Path(hub.snapshot_download(name, **options)).name
+                if is_old
+                else hub.resolve_revision(name, repo_type=kind, revision=revision).resolved
+            )
             files = hub.list_repo_files(name, repo_type=kind, revision=self.commit)
         else:
-            options: Any = {"revision": revision, "local_files_only": True, "allow_patterns": []}
-            root = Path(hub.snapshot_download(name, repo_type=kind, **options))
-            self.commit = root.name
-            try:
-                tree = hub.get_cached_repo_tree(name, repo_type=kind, revision=self.commit)
-                files = [each.path for each in tree]
-            except hub.errors.CachedRepoTreeNotFoundError:  # An older client filled the cache.
+            root = Path(hub.snapshot_download(name, local_files_only=True, **options))
+            self.commit, files = root.name, []
+            if not is_old:
+                with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+                    tree = hub.get_cached_repo_tree(name, repo_type=kind, revision=self.commit)
+                    files = [each.path for each in tree]
+            if not files:
                 present, self.is_listed = filter(Path.is_file, root.rglob("*")), False
                 files = [file.relative_to(root).as_posix() for file in present]
         self.files = sorted(map(PurePosixPath, files))

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from onnxtrain import versions
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.graph.control import State, Steps, steps_of
 from onnxtrain.graph.dims import Dim, Dims, dims_of, follow_sizes, fresh_symbol, known
@@ -80,8 +81,7 @@ def require_known_operators(nodes: Iterable[ir.Node], origin: object) -> None:
     if unknown := list(filter(is_unknown_to_runtime, nodes)):
         found = listing(f"{operator_of(node)} ({label_of(node)})" for node in unknown)
         raise OnnxTrainError(
-            f"{origin}: onnxruntime has no such operator: {found}. "
-            "Upgrade onnxruntime, or export the model without it."
+            f"{origin}: onnxruntime has no such operator: {found}. {versions.upgrade_advice()}"
         )
 
 

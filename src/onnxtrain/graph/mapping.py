@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import sys
 import weakref
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from onnxtrain.errors import OnnxTrainError
 
-CAN_RELEASE = hasattr(mmap, "MADV_DONTNEED")
+CAN_RELEASE = sys.platform == "linux"
+"""macOS takes the advice only as a hint, and a plan must not count on it."""
 
 
 class ChangedFileError(OnnxTrainError):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import StrPath
+from onnxtrain.files import StrPath, move
 from onnxtrain.graph import limits, mapping
 from onnxtrain.graph.libraries import RULED
 
@@ -117,7 +117,7 @@ def save(model: ir.Model, path: StrPath, *, external: bool = False) -> None:
             callback=lambda *_: mapping.release(),  # Only one weight is resident at a time.
         )
         for file in sorted(Path(scratch).iterdir(), reverse=True):
-            file.replace(path.parent / file.name)
+            move(file, path.parent / file.name)
 
 
 def bytes_to_save(model: ir.Model) -> int:

@@ -25,7 +25,10 @@ def doctor() -> dict[str, Any]:
     """Check the installed packages, and try a gradient on each device."""
     packages = list(map(versions.found, versions.RANGES))
     problems = [each.problem for each in packages if each.version and each.problem]
-    if len(runtimes := versions.runtimes()) > 1:
+    runtimes = versions.runtimes()
+    if mending := versions.clash():
+        problems.append(mending)
+    elif len(runtimes) > 2 or (len(runtimes) == 2 and "-training" in runtimes[0]):
         problems.append(
             f"{' and '.join(runtimes)} overwrite each other's files. Uninstall them all, and "
             "install one again."

@@ -107,7 +107,12 @@ def sizes_of(node: ir.Node) -> tuple[Dims | None, Dims | None, int] | None:
 
 
 def working_bytes(
-    rows: float, length: int, heads: int, key_heads: int, width: int, block_scores: int
+    rows: float,
+    length: int,
+    heads: int,
+    key_heads: int,
+    width: int,
+    block_scores: int = BLOCK_SCORES,
 ) -> float:
     """The most that either pass of self-attention holds beyond its inputs and outputs.
 

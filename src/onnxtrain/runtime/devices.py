@@ -22,8 +22,8 @@ _MEMORIES = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu"}
 """The runtime's name for a provider's memory. Any other provider is handed arrays on the host."""
 _OUT_OF_MEMORY = "out.?of.?(device.)?memory|failed to allocate|available memory of|alloc_failed"
 _REMEDIES = {
-    "cuda": "Replace onnxruntime by onnxruntime-gpu",
-    "tensorrt": "Replace onnxruntime by onnxruntime-gpu",
+    "cuda": "Run pip install 'onnxruntime-gpu[cuda,cudnn]'",
+    "tensorrt": "Install onnxruntime-gpu",
     "webgpu": "Install the `webgpu` extra (onnxtrain[webgpu]) on a machine with a GPU",
 }
 

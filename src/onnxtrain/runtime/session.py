@@ -31,9 +31,11 @@ from onnxtrain.runtime.devices import (
 from onnxtrain.runtime.host_sizes import keep_sizes_on_host
 from onnxtrain.runtime.profile import Profile
 from onnxtrain.runtime.weights import Weight
+from onnxtrain.versions import upgrade_advice
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _BFLOAT = "tensor(bfloat16)"
+_TOO_NEW = "IR version|Unrecognized attribute|has input size|not a registered function"
 _ARENAS = {"cpu": "cpu", "cuda": "gpu"}
 _ARENA = {"initial_chunk_size_bytes": 1 << 27, "max_dead_bytes_per_chunk": 1 << 12}
 """Few regions, cut exactly, fragment least. A region's index takes 3% of its size at once."""
@@ -168,9 +170,14 @@ class Session:
             raise
         except Exception as error:  # The runtime's errors share no narrower base.
             require_memory(error, self.device)
+            is_too_new = re.search(_TOO_NEW, str(error))
             raise OnnxTrainError(
                 f"onnxruntime cannot load the model: {runtime_message(error)}\n"
-                f"Check that it runs for inference on {self.device}."
+                + (
+                    upgrade_advice()
+                    if is_too_new
+                    else f"Check that it runs for inference on {self.device}."
+                )
             ) from error
 
 

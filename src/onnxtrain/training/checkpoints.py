@@ -1,5 +1,6 @@
 """Checkpoints: folders of safetensors and JSON that appear whole or not at all."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -13,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import NewerFormatError, new_folder, read_versioned, write_json
+from onnxtrain.files import NewerFormatError, move, new_folder, read_versioned, remove, write_json
 from onnxtrain.graph import mapping
 from onnxtrain.graph.storage import Array
 
@@ -68,7 +69,8 @@ def save(
     # Any later one is damaged, or the run would have resumed from it.
     for old in [path for path in _newest_first(folder) if path <= target][KEPT:]:
         if spared is None or old != _path(folder, spared):
-            shutil.rmtree(old)
+            with contextlib.suppress(OnnxTrainError):  # It is in use, and goes next time.
+                remove(old)
     for leftover in folder.glob(".step-*"):  # From a run that was killed while it saved.
         shutil.rmtree(leftover, ignore_errors=True)
 
@@ -102,7 +104,7 @@ def set_aside(folder: Path, notify: Callable[[str], None]) -> None:
     """Keep checkpoints that cannot be read from being removed when the run starts again."""
     if _newest_first(folder):
         names = (folder.with_name(f"{folder.name}-damaged-{n}") for n in itertools.count(1))
-        folder.rename(aside := next(name for name in names if not name.exists()))
+        move(folder, aside := next(name for name in names if not name.exists()))
         notify(f"No checkpoint can be read, so the run starts again. They are kept in {aside}.")
 
 

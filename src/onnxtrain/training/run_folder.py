@@ -12,7 +12,15 @@ from typing import Any, NotRequired, TypedDict
 import filelock
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.files import NewerFormatError, new_file, read_versioned, typed, write_json
+from onnxtrain.files import (
+    NewerFormatError,
+    new_file,
+    read_versioned,
+    remove,
+    require_room_for_names,
+    typed,
+    write_json,
+)
 
 FORMAT_VERSION = 4
 """Later versions add keys. From 2 rows may be read differently, and 3 records what shipped.
@@ -85,6 +93,7 @@ class RunFolder:
         return description
 
     def require_usable(self, *, may_exist: bool) -> None:
+        require_room_for_names(self.path)
         if self.exists:
             self._require_our_own()
         if self.exists and not may_exist:
@@ -123,7 +132,7 @@ class RunFolder:
     def clear(self) -> None:
         for folder in (self.model, self.checkpoints, self.events):
             if folder.exists():
-                shutil.rmtree(folder)
+                remove(folder)
         self.report.unlink(missing_ok=True)
 
     def begin(self, description: dict[str, Any], metrics_bytes: int) -> None:

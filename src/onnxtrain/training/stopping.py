@@ -28,6 +28,8 @@ class Stopping:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)  # Unless the run is under `nohup`.
+        if hasattr(signal, "SIGBREAK"):  # Ctrl-Break, and all that one program can send on Windows.
+            numbers.append(signal.SIGBREAK)
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self

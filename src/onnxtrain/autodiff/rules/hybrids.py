@@ -11,7 +11,7 @@ from onnxtrain.graph.walk import MICROSOFT, nodes_for, reads
 from onnxtrain.ops import causal_conv, delta_rule
 from onnxtrain.ops.activation import QUICK_GELU
 from onnxtrain.ops.causal_conv import CAUSAL_CONV
-from onnxtrain.ops.delta_rule import DELTA_RULE, DSTATE, DY, STATE
+from onnxtrain.ops.delta_rule import DELTA_RULE, DY, STATE
 from onnxtrain.ops.registry import define, like
 from onnxtrain.ops.token_maps import TokenMaps
 
@@ -83,10 +83,7 @@ def linear_attention(node: Node) -> list[Tensor]:
 
 
 def _delta_rule_pulled_back(node: Node) -> list[Tensor]:
-    seeds = zip(
-        delta_rule.differentiable_expansion(node), map(node.optional, (DY, DSTATE)), strict=True
-    )
-    given = [(y.value, dy) for y, dy in seeds if dy]
+    given = delta_rule.seeded(node)
     operands = [x for x in map(node.optional, range(STATE + 1)) if x]
     nodes = nodes_for([y for y, _ in given], set(reads(node.source)))
     found, _ = backpropagate(node.builder, nodes, given, [x.value for x in operands])
