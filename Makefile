@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 NATIVE := $(wildcard native/*) hatch_build.py
 export TOOLS ?= .tools
 
-.PHONY: setup tools test test-all test-core test-gpu test-windows test-arm64 lint demo bench wheels
+.PHONY: setup tools test test-all test-core test-gpu test-windows test-arm64 lint demo web bench wheels
 
 setup: $(READY)
 
@@ -17,7 +17,14 @@ $(READY): pyproject.toml $(NATIVE)
 
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 
-tools: $(TOOLS)/.ready
+tools: $(TOOLS)/.ready js/dist/index.js
+
+js/node_modules/.ready: js/package.json js/package-lock.json
+	cd js && npm ci --silent --ignore-scripts
+	touch $@
+
+js/dist/index.js: js/node_modules/.ready $(wildcard js/src/*)
+	cd js && npm run --silent build
 
 # The C++ runtime, a software GPU, transformers.js, and the discontinued runtime as an oracle. Tests
 # that need them are skipped without them, except in CI.
@@ -60,7 +67,8 @@ TIDY_FLAGS := -- -std=c++20 -Wall -Wextra -Wno-psabi -Inative
 
 # Only `isa.h` differs between instruction sets, so one small source serves for the other two. The
 # check of the runtime's API needs the header from `make tools`.
-lint: $(READY)
+lint: $(READY) js/node_modules/.ready
+	cd js && npm run --silent lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -78,6 +86,14 @@ demo: $(READY)
 		--prompt "Hi, who am I talking to?" \
 		--prompt "How much is a ticket for a grown-up?" \
 		--prompt "Is it all right to come with a dog?"
+
+BUNDLE ?= runs/web
+
+runs/web: | $(READY)
+	$(BIN)/onnxtrain bundle HuggingFaceTB/SmolLM2-135M-Instruct --output $@
+
+web: $(BUNDLE) js/node_modules/.ready
+	node js/demo/serve.mjs $(BUNDLE)
 
 $(VENV)/.bench: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'

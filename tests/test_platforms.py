@@ -23,7 +23,7 @@ def windows_rules(monkeypatch):
             process = psutil.Process()
             held = [Path(each.path) for each in (*process.open_files(), *process.memory_maps())]
             if "dir_fd" in options:
-                paths = [os.readlink(f"/proc/self/fd/{options.pop('dir_fd')}") + f"/{paths[0]}"]
+                paths = [Path(f"/proc/self/fd/{options.pop('dir_fd')}").readlink() / paths[0]]
             if any(each.is_relative_to(path) for each in held for path in paths):
                 error = PermissionError(13, "In use", str(paths[0]))
                 error.winerror = 32

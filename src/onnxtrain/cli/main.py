@@ -140,6 +140,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 app.command(epilog="Example: onnxtrain split model.onnx --stages 3 --output stages")(stages.split)
 app.command(epilog="Example: onnxtrain join stages --output tuned.onnx")(stages.join)
+app.command(epilog="Example: onnxtrain bundle ./smol-int4 --output public/bundle")(stages.bundle)
 
 
 def main() -> None:

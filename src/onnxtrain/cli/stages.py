@@ -1,4 +1,4 @@
-"""The commands that cut a model and join it again."""
+"""The commands that write a model's stages for other languages, and join them again."""
 
 from pathlib import Path
 from typing import Annotated
@@ -57,3 +57,24 @@ def join(
 ) -> None:
     """Make one model of trained stages."""
     show(jobs.join(stages, output), as_json)
+
+
+def bundle(
+    model: Model,
+    output: Annotated[Path, Option(metavar="FOLDER", help="A new or empty folder.")],
+    subfolder: Subfolder = None,
+    train: Train = None,
+    lora_targets: LoraTargets = None,
+    rank: Rank = Settings.rank,
+    alpha: Alpha = Settings.alpha,
+    seed: Annotated[int, Option(min=0, help="Seeds LoRA and a new head.")] = Settings.seed,
+    labels: Annotated[
+        str | None,
+        Option(metavar="A,B", help="A classifier's. Default: those of the model's head."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write static files with which a browser or Node trains a model."""
+    options = dict(locals())
+    del options["as_json"]
+    show(jobs.bundle(**options), as_json)

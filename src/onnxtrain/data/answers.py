@@ -46,7 +46,7 @@ class Frame:
 
     def __init__(self, render: Render, special: Collection[str], ends: Collection[str]) -> None:
         others = sorted((t for t in special if not re.fullmatch(TAG, t)), key=len, reverse=True)
-        self.token = re.compile("|".join([*map(re.escape, others), TAG]))
+        self.others, self.token = others, re.compile("|".join([*map(re.escape, others), TAG]))
         turns = [{"role": role, "content": "x"} for role in ("user", "assistant") * 2]
         marked = Marked(turns).messages
         asked = render(marked[:1], prompt=True)

@@ -59,6 +59,18 @@ class Chat:
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self.frame = Frame(functools.partial(self._render, {}), special, ends)
 
+    def described(self) -> dict[str, Any]:
+        frame = self.frame
+        return {
+            **{"template": self._source, "in_parts": self._habits.wants_parts},
+            **{
+                "header": frame.header,
+                "end_marker": frame.end_marker,
+                "end_token": frame.end_token,
+            },
+            "other_tokens": frame.others,
+        }
+
     def prompt(self, conversation: Conversation) -> str:
         messages = self._habits.with_reasoning(conversation.messages)
         return self._render(conversation.arguments, messages, prompt=True)

@@ -26,10 +26,10 @@ class Parsed(dict[str, Any]):
 
 class Habits:
     def __init__(self, template: Template) -> None:
-        self._template, self._wants_parts = template, False
+        self._template, self.wants_parts = template, False
         if _QUESTION["content"] not in self._tried([_QUESTION]):
-            self._wants_parts = True  # Some vision models take only lists of parts.
-            self._wants_parts = _QUESTION["content"] in self._tried([_QUESTION])
+            self.wants_parts = True  # Some vision models take only lists of parts.
+            self.wants_parts = _QUESTION["content"] in self._tried([_QUESTION])
         self._reasoning_keys = [
             key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", template.source)
         ]
@@ -115,6 +115,6 @@ class Habits:
             return ""
 
     def _in_parts(self, messages: list[Message]) -> list[Message]:
-        if not self._wants_parts:
+        if not self.wants_parts:
             return messages
         return [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]

@@ -64,7 +64,7 @@ class Tokenizer:
         config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= read_config(folder / name) if (folder / name).exists() else {}
-        named = {
+        self._named = named = {
             key: str(token.get("content", "")) if isinstance(token, dict) else token
             for key, token in config.items()
             if key.endswith("_token") and isinstance(token, dict | str)
@@ -133,6 +133,14 @@ class Tokenizer:
             text = "".join(turn["content"] for turn in conversation.messages)
         ids = encode(self.backend, [encodable(text)], special=False)[0].ids
         return list(ids) if self._chats else [*self._missing_opening(ids), *ids]
+
+    def described(self) -> dict[str, Any]:
+        """What another language needs, to read plain rows as this does."""
+        chat = self._chats.get("default")
+        if self._chats and not chat:
+            self._chat_for(Conversation([], []))
+        ends = {"opening": self._opening, "closing": self._closing, "stop_ids": self.stop_ids}
+        return ends | {"chat": chat and chat.described() | {"variables": self._named}}
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))

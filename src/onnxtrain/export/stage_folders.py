@@ -1,8 +1,7 @@
 """Writing a folder for each stage, and making one model of such folders."""
 
 import dataclasses
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ import safetensors.numpy
 from onnxtrain.choices import OptimizerKind
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.export.stage_graphs import StageGraphs
+from onnxtrain.export.weight_file import WEIGHTS, WeightFile
 from onnxtrain.files import new_folder, read_versioned, write_json
-from onnxtrain.graph import mapping, storage
+from onnxtrain.graph import storage
 from onnxtrain.graph.stage_record import StageRecord, record_of
 from onnxtrain.graph.storage import Array, name_of, tensor_of
 from onnxtrain.lora.adapters import LoRA
@@ -23,10 +23,10 @@ from onnxtrain.losses import objectives
 from onnxtrain.observer import Observer
 from onnxtrain.runtime.network import Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, _OF_A_STAGE = 2, 1
+"""Version 2 adds what a bundle needs. A stage has none of it, so older drivers go on reading it."""
 MODEL, MANIFEST = "model.onnx", "manifest.json"
-PARAMETERS, WEIGHTS = "parameters.safetensors", "weights.data"
-_INLINE_BYTES = 1024
+PARAMETERS = "parameters.safetensors"
 _ALIGNMENT = 4096
 
 
@@ -77,59 +77,39 @@ def _write(
 ) -> None:
     folder.mkdir()
     files = {f"{name}.onnx": graph.model for name, graph in built.graphs.items()}
-    _save_sharing_weights({MODEL: stage.clone(), **files}, folder)
-    state = network.parameters | network.buffers
-    arrays = {name: np.require(array, requirements="C") for name, array in state.items()}
-    safetensors.numpy.save_file(arrays, folder / PARAMETERS)
+    with (folder / WEIGHTS).open("wb") as file:
+        weights = WeightFile(file, _ALIGNMENT)
+        for name, model in {MODEL: stage.clone(), **files}.items():
+            weights.take_weights_of(model)
+            ir.save(model, folder / name, format="protobuf")
+    save_parameters(network, folder)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": _OF_A_STAGE,
         "stage": record.index,
         "stages": record.count,
-        "trainable": trainable,
-        "lora": lora and {each.name: getattr(lora, each.name) for each in dataclasses.fields(LoRA)},
+        **described_training(trainable, lora),
         "copied": record.copied,
-        "parameters": PARAMETERS,
-        "graphs": {
-            name: {"file": f"{name}.onnx", **graph.described()}
-            for name, graph in built.graphs.items()
-        },
+        "graphs": {name: graph.described(name) for name, graph in built.graphs.items()},
     }
     write_json(folder / MANIFEST, manifest)
 
 
-def _save_sharing_weights(models: Mapping[str, ir.Model], folder: Path) -> None:
-    """The graphs read the same frozen weights, which are stored once."""
-    offsets: dict[bytes, int] = {}
-    with (folder / WEIGHTS).open("wb") as file:
-        for value in _large(models.values()):
-            tensor = tensor_of(value)
-            contents = tensor.tobytes()
-            if (key := hashlib.sha256(contents).digest()) not in offsets:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                offsets[key] = file.tell()
-                file.write(contents)
-            value.const_value = ir.ExternalTensor(
-                WEIGHTS,
-                offsets[key],
-                len(contents),
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=name_of(value),
-            )
-            mapping.release()
-    for name, model in models.items():
-        ir.save(model, folder / name, format="protobuf")
+def save_parameters(network: Network, folder: Path) -> None:
+    state = network.parameters | network.buffers
+    arrays = {name: np.require(array, requirements="C") for name, array in state.items()}
+    safetensors.numpy.save_file(arrays, folder / PARAMETERS)
 
 
-def _large(models: Iterable[ir.Model]) -> list[ir.Value]:
-    values = [value for model in models for value in model.graph.initializers.values()]
-    numeric = [value for value in values if tensor_of(value).dtype != ir.DataType.STRING]
-    return [value for value in numeric if tensor_of(value).nbytes > _INLINE_BYTES]
+def described_training(trainable: Sequence[str], lora: LoRA | None) -> dict[str, Any]:
+    options = lora and {each.name: getattr(lora, each.name) for each in dataclasses.fields(LoRA)}
+    return {"trainable": trainable, "lora": options, "parameters": PARAMETERS}
 
 
 def read(folder: Path) -> ir.Model:
     """The stage with the parameters that its folder holds now."""
     manifest, file = read_versioned(folder / MANIFEST, FORMAT_VERSION), folder / PARAMETERS
+    if "schedule" in manifest:
+        raise OnnxTrainError(f"{folder} is a bundle. Give the stages that `split` wrote.")
     try:
         trainable, lora = manifest["trainable"], manifest["lora"] and LoRA(**manifest["lora"])
     except (KeyError, TypeError) as error:

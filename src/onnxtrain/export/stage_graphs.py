@@ -30,9 +30,10 @@ class Graph:
     inputs: Roles
     outputs: Roles
 
-    def described(self) -> dict[str, Any]:
+    def described(self, name: str) -> dict[str, Any]:
         graph = self.model.graph
         return {
+            "file": f"{name}.onnx",
             "inputs": [_described(value, *self.inputs[name_of(value)]) for value in graph.inputs],
             "outputs": [_described(v, *self.outputs[name_of(v)]) for v in graph.outputs],
         }

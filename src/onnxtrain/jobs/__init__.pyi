@@ -1,3 +1,4 @@
+from .bundling import bundle as bundle
 from .diagnosis import doctor as doctor
 from .evaluating import evaluate as evaluate
 from .exporting import export as export

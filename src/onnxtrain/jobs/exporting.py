@@ -16,7 +16,6 @@ from onnxtrain.jobs.progress import Progress
 from onnxtrain.jobs.stored_run import StoredRun
 from onnxtrain.lora.adapters import RunLoRA
 from onnxtrain.lora.compact import compact
-from onnxtrain.lora.linears import linears_of
 from onnxtrain.lora.merge import merge
 from onnxtrain.lora.peft_names import FAMILIES
 from onnxtrain.models.convert import is_conversion
@@ -97,13 +96,9 @@ def _write_peft(task: DecoderTask[Any], source: str, target: Path) -> None:
             f'The layers of a "{family}" model are named as in the ONNX file. Check that PEFT '
             "reports no missing keys."
         )
-    graph = network.tuning.with_weights(network.parameters).graph
-    layers = [part for linear in linears_of(graph) for part in linear.parts]
     # The source is a Transformers model only if it had to be converted.
     original = source if is_conversion(task.model.folder.graph) else None
-    peft.write_peft(
-        target, family, layers, network.tuning.adapters, network.parameters, lora, original
-    )
+    peft.write_peft(target, network, *peft.described(network, family, lora, original))
 
 
 def _write_unmerged(

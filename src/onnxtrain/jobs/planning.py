@@ -24,6 +24,7 @@ from onnxtrain.observer import Observer
 from onnxtrain.runtime.device_plan import DevicePlan, budgets_of, relieved
 from onnxtrain.runtime.invalid_models import explained_if_invalid
 from onnxtrain.runtime.plan import MemoryPlan, make_plan
+from onnxtrain.tasks.head_task import HeadTask
 from onnxtrain.training.optimizers import AdamW, spare_from_decay
 from onnxtrain.training.run_folder import RunFolder
 from onnxtrain.training.step import Strategy
@@ -64,6 +65,9 @@ class Plan:
             settings, self.task = training_task(settings, earlier, source, self._today, observer)
             self.train, self.valid = self._read_rows()
             self.network = network = self.task.network
+        if settings.adapter:
+            labels = self.task.head.classes if isinstance(self.task, HeadTask) else ()
+            PeftFolder(Path(settings.adapter)).start_others(network.parameters, labels)
         self._limits = self.task.recipe.limits
         if network.compute.room:
             self._fit_stages()

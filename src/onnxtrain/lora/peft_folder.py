@@ -16,7 +16,7 @@ from onnxtrain.files import read_json, typed
 from onnxtrain.graph.storage import Array
 from onnxtrain.lora.adapters import Adapter
 from onnxtrain.lora.linears import Linear
-from onnxtrain.lora.peft_names import CONFIG, PREFIX, WEIGHTS, modules_of
+from onnxtrain.lora.peft_names import CONFIG, LABELS_KEY, OTHERS_KEY, PREFIX, WEIGHTS, modules_of
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -35,6 +35,8 @@ class _Config(msgspec.Struct):
     lora_dropout: float = 0.0
     use_rslora: bool = False
     alpha_pattern: dict[str, _Positive] | None = None
+    others: list[str] = msgspec.field(default_factory=list, name=OTHERS_KEY)
+    labels: list[str] = msgspec.field(default_factory=list, name=LABELS_KEY)
 
 
 class PeftFolder:
@@ -82,6 +84,25 @@ class PeftFolder:
             )
         return adapters
 
+    def start_others(self, parameters: dict[str, Array], labels: Sequence[str]) -> None:
+        """Give the whole weights that a bundle trained beside its adapters their values."""
+        if self._config.labels not in ([], list(labels)):
+            raise OnnxTrainError(
+                f"{self.path} has a head for {listing(self._config.labels)}. "
+                "Give rows of those labels."
+            )
+        stored = self._tensors() if self._config.others else {}
+        for name in self._config.others:
+            if (
+                name not in stored.keys() & parameters
+                or parameters[name].shape != stored[name].shape
+            ):
+                raise OnnxTrainError(
+                    f"{self.path} holds the weight {name}, which this run does not train in that "
+                    "shape. Pass the bundle's --train."
+                )
+            parameters[name] = stored[name]
+
     def _scale(self, module: str, rank: int) -> float:
         config = self._config
         try:
@@ -91,25 +112,34 @@ class PeftFolder:
         return alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
     def _matrices(self) -> dict[str, dict[str, Array]]:
-        """By module, and by A or B. The library's loader for NumPy lacks bfloat16."""
-        path = self.path / WEIGHTS
+        """By module, and by A or B."""
+        matrices: dict[str, dict[str, Array]] = {}
+        for name, array in self._tensors().items():
+            if (found := _MATRIX.fullmatch(name.removeprefix(PREFIX))) and array.ndim == 2:
+                matrices.setdefault(found[1], {})[found[2]] = array
+            elif name not in self._config.others:
+                raise self._not_lora(name)
+        return matrices
+
+    def _tensors(self) -> dict[str, Array]:
+        """The library's loader for NumPy lacks bfloat16."""
+        path, arrays = self.path / WEIGHTS, {}
         try:
             tensors = dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
         except safetensors.SafetensorError as error:
             raise OnnxTrainError(f"{path} is damaged ({error}). Restore the file.") from None
-        matrices: dict[str, dict[str, Array]] = {}
         for name, tensor in sorted(tensors.items()):
-            found = _MATRIX.fullmatch(name.removeprefix(PREFIX))
-            if not found or tensor["dtype"] not in _TYPES or len(tensor["shape"]) != 2:
-                raise OnnxTrainError(
-                    f"{path} holds {name}, which is not a LoRA matrix of a linear layer. Merge "
-                    "the adapter into its model with PEFT, and train that."
-                )
+            if tensor["dtype"] not in _TYPES:
+                raise self._not_lora(name)
             array = np.frombuffer(tensor["data"], ir.DataType[_TYPES[tensor["dtype"]]].numpy())
-            matrices.setdefault(found[1], {})[found[2]] = array.astype("f4").reshape(
-                tensor["shape"]
-            )
-        return matrices
+            arrays[name] = array.astype("f4").reshape(tensor["shape"])
+        return arrays
+
+    def _not_lora(self, name: str) -> OnnxTrainError:
+        return OnnxTrainError(
+            f"{self.path / WEIGHTS} holds {name}, which is not a LoRA matrix of a linear layer. "
+            "Merge the adapter into its model with PEFT, and train that."
+        )
 
 
 def _for_module(module: str, patterns: Mapping[str, float], default: float) -> float:

@@ -8,6 +8,8 @@ from onnxtrain.lora.linears import Part
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
+OTHERS_KEY, LABELS_KEY = "onnxtrain_weights", "onnxtrain_labels"
+"""In the configuration of a bundle's adapter: its whole weights, such as a head, and its labels."""
 
 _LFM2 = {"o_proj": "out_proj", r"mlp\.": "feed_forward.", r"moe\.router": "feed_forward.gate"}
 _LFM2 |= {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}

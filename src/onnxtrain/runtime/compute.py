@@ -32,7 +32,7 @@ class Compute:
     precision: Precision = "fp32"
     scale: LossScale | None = field(default=None, compare=False)
     stock: bool = False
-    """Whether to load no native kernels, as an oracle for them must not."""
+    """Whether to load no native kernels, as an oracle for them and a bundle must not."""
     room: Mapping[Device, float] = field(default_factory=dict, compare=False)
     """Bytes for weights and the optimizer's state."""
 
@@ -68,7 +68,7 @@ class Compute:
     @property
     def fuses(self) -> bool:
         """Whether the whole model runs on native kernels, so that it pays to fuse for them."""
-        return self.int8_obstacle is None
+        return self.int8_obstacle is None and not self.stock
 
     @property
     def half(self) -> ir.DataType | None:
@@ -81,7 +81,9 @@ class Compute:
 
     def target(self, opsets: Mapping[str, int], device: Device) -> Target:
         is_native = device == CPU and not self.stock and library.kernels() is not None
-        return Target(opsets, device, self.half, self.int8, is_native)
+        # A GPU adds up whole tables faster than the host could take the rows from it.
+        takes_rows = not (device.is_gpu or self.stock)
+        return Target(opsets, device, self.half, self.int8, is_native, takes_rows)
 
     def limits(self, given: Mapping[str, int]) -> dict[Device, int]:
         """The bytes that each GPU may use: what is `given` for it, or else most of what is free."""
@@ -141,7 +143,7 @@ class Compute:
             for device, operators in totals.items()
             if operators
         ]
-        if CPU in self.devices and (notice := library.notice()):
+        if CPU in self.devices and not self.stock and (notice := library.notice()):
             lines.append(notice)
         return lines + [
             f"{device} has no {self.precision} kernels, so it computes in fp32 and keeps the "

@@ -68,7 +68,16 @@ def _murmur_hash(node: Node) -> list[Tensor]:
     return [folded(folded(folded(state, 16) * 0x85EBCA6B, 13) * 0xC2B2AE35, 16).cast(_INT32)]
 
 
+def _idle_dropout(node: Node) -> list[Tensor]:
+    """CUDA finds no kernel for one that lacks its optional inputs."""
+    x, is_training = node.input(0), node.optional(2)
+    if is_training and (is_training.known is None or is_training.known):
+        raise UnsupportedError
+    return [x, x.filled(1, ir.DataType.BOOL)]
+
+
 _FORMULAS: dict[str, Rewrite] = {
+    "Dropout": _idle_dropout,
     GATHER: _gather_quantized,
     f"{MICROSOFT}.MurmurHash3": _murmur_hash,
 }

@@ -71,7 +71,7 @@ class DeviceLossStage(ChunkedLoss):
     ) -> dict[str, Array | Rows]:
         if _WHOLE in saved:
             return super().backward(parameters, saved, gradients, again=again)
-        ((name, factors),), chunks, hidden = gradients.items(), self._spans(saved), self._hidden
+        ((name, factors),), chunks, hidden = gradients.items(), self._spans(saved), self.hidden
         own = {each: parameters[each] for each in self.parameter_names}
         totals: dict[str, Any] = {}
         pieces = []
@@ -92,7 +92,7 @@ class DeviceLossStage(ChunkedLoss):
 
     def _parts(self, values: Mapping[str, Array], chunks: Sequence[slice]) -> Iterator[Feeds]:
         given = {name: values[name] for name in [*self.input_names, *self.parameter_names]}
-        hidden, *others = map(name_of, (self._hidden, self._labels, self._weighing))
+        hidden, *others = map(name_of, (self.hidden, self.labels, self.weighing))
         on_the_host = {name: on_host(values[name]) for name in others}
         for chunk in chunks:
             edges = [chunk.start], [chunk.stop]

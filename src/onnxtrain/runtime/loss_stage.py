@@ -44,17 +44,17 @@ class ChunkedLoss(Stage):
     ) -> None:
         super().__init__(graph, seeded, live, target, {})
         loss = graph.nodes[-1]
-        self._hidden: ir.Value = loss.meta[OWN_STAGE]
-        logits, self._labels, self._weighing, *smoothing = reads(loss)
+        self.hidden: ir.Value = loss.meta[OWN_STAGE]
+        logits, self.labels, self.weighing, *smoothing = reads(loss)
         self._smoothing = next(iter(smoothing), None)
         self._logits, self._target = logits, target
         self._label, self.repeatable = name_of(logits), False
-        self._classes, self._width = (int((dims_of(v) or ())[-1]) for v in (logits, self._hidden))
+        self._classes, self._width = (int((dims_of(v) or ())[-1]) for v in (logits, self.hidden))
 
     def _checked_labels(self, values: Mapping[str, Array]) -> Array:
         labels, count = (
-            on_host(values[name_of(self._labels)]),
-            values[name_of(self._hidden)].shape[1],
+            on_host(values[name_of(self.labels)]),
+            values[name_of(self.hidden)].shape[1],
         )
         if labels.shape != (count,) or (labels >= self._classes).any():
             raise OnnxTrainError(
@@ -88,10 +88,10 @@ class LossStage(ChunkedLoss):
         target: Target,
     ) -> None:
         super().__init__(graph, seeded, live, target := replace(target, half=None))
-        self._trained = [value for value in self.reached if value is not self._hidden]
+        self._trained = [value for value in self.reached if value is not self.hidden]
         self._chunk = LOGIT_BYTES // (4 * self._classes)
         self._head: FrozenHead | TrainedHead | None = None
-        linear = linear_head(self._hidden, self._logits, self.parameter_names)
+        self.linear = linear = linear_head(self.hidden, self._logits, self.parameter_names)
         if linear and linear.matrix.name not in self.parameter_names:
             self._head = FrozenHead(linear, target, self._label)
         elif linear and target.device == CPU:
@@ -140,7 +140,7 @@ class LossStage(ChunkedLoss):
     ) -> dict[str, Array | Rows]:
         (factor,) = map(on_host, gradients.values())
         if GROUPS in saved and self._trained:
-            weights = {name_of(self._weighing): self._given(saved)[2] * factor[saved[GROUPS]]}
+            weights = {name_of(self.weighing): self._given(saved)[2] * factor[saved[GROUPS]]}
             return {**self._losses({**parameters, **saved, **weights}, True, False)[1]}
         if GROUPS in saved:
             factor = factor[saved[GROUPS], None]
@@ -169,8 +169,8 @@ class LossStage(ChunkedLoss):
             terms[tokens[: len(losses)]] = losses
             if gradient is not None:
                 d_hidden[0, tokens] = gradient
-        if save and self._hidden in self.reached:
-            found[name_of(self._hidden)] = d_hidden
+        if save and self.hidden in self.reached:
+            found[name_of(self.hidden)] = d_hidden
         return terms, found
 
     def hits(self, values: Mapping[str, Array]) -> float:
@@ -178,18 +178,18 @@ class LossStage(ChunkedLoss):
         hidden, labels, weights = self._given(values)
         total, size = 0.0, max(1, self._chunk)
         for tokens in (slice(start, start + size) for start in range(0, len(labels), size)):
-            given = {**values, name_of(self._hidden): hidden[:, tokens]}
+            given = {**values, name_of(self.hidden): hidden[:, tokens]}
             (logits,) = self._head_alone.forward(given, save=False, exact=True)[0].values()
             total += float((on_host(logits)[0].argmax(-1) == labels[tokens]) @ weights[tokens])
         return total
 
     @functools.cached_property
     def _head_alone(self) -> Stage:
-        graph = StageGraph(self.graph.nodes[:-1], [self._hidden], [self._logits])
+        graph = StageGraph(self.graph.nodes[:-1], [self.hidden], [self._logits])
         return Stage(graph, (), (), self._target, {})
 
     def _given(self, values: Mapping[str, Array]) -> list[Array]:
-        return [on_host(values[name_of(v)]) for v in (self._hidden, self._labels, self._weighing)]
+        return [on_host(values[name_of(v)]) for v in (self.hidden, self.labels, self.weighing)]
 
     def _chunk_within(self, most_tokens: int) -> int:
         if isinstance(self._head, FrozenHead):  # It takes the vocabulary in chunks instead.
@@ -199,7 +199,7 @@ class LossStage(ChunkedLoss):
     def _as_graph(
         self, exact: bool, chunk: Chunk, values: Mapping[str, Array], into: Feeds | None
     ) -> tuple[Array, Array | None]:
-        names = map(name_of, (self._hidden, self._labels, self._weighing))
+        names = map(name_of, (self.hidden, self.labels, self.weighing))
         own = dict(zip(names, (chunk.hidden[None], chunk.labels, chunk.weights), strict=True))
         outputs, saved = super().forward({**values, **own}, save=into is not None, exact=exact)
         (loss,) = map(on_host, outputs.values())
@@ -208,5 +208,5 @@ class LossStage(ChunkedLoss):
         found = super().backward(values, saved, dict.fromkeys(outputs, np.ones_like(loss)))
         for name, total in into.items():
             total += on_host(found[name])
-        gradient = found.get(name_of(self._hidden))
+        gradient = found.get(name_of(self.hidden))
         return loss.reshape(1), None if gradient is None else on_host(gradient)[0]

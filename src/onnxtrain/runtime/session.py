@@ -58,7 +58,7 @@ class Session:
         if device != CPU and isinstance(model, onnx.ModelProto):
             self._nodes = dict(_named_nodes(model.graph))
             keep_sizes_on_host(model.graph)
-        self._source = model if isinstance(model, Path) else model.SerializeToString()
+        self.source = model if isinstance(model, Path) else model.SerializeToString()
         self._session = session = self._load()
         inputs, outputs = session.get_inputs(), session.get_outputs()
         self.input_names = [value.name for value in inputs]
@@ -150,13 +150,13 @@ class Session:
 
     def _load(self, profile_prefix: Path | None = None) -> onnxruntime.InferenceSession:
         source: str | bytes
-        if isinstance(self._source, bytes):
-            source, options = self._source, _options()
-        elif relocated := past_links(self._source, self._edit):
+        if isinstance(self.source, bytes):
+            source, options = self.source, _options()
+        elif relocated := past_links(self.source, self._edit):
             (source, folder), options = relocated, session_options()
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
         else:
-            source, options = str(self._source), session_options()
+            source, options = str(self.source), session_options()
         options.intra_op_num_threads = cores()
         if self._kernels:
             options.register_custom_ops_library(str(self._kernels.path))

@@ -41,7 +41,8 @@ class Stage:
             templates[key] = Template(graph, seeds, wrt, target)
         self.template = template = templates[key]
         theirs, ours = [*template.fed, *template.graph.outputs], [*fed, *graph.outputs]
-        self._own = dict(zip(theirs, ours, strict=True))
+        self.own = dict(zip(theirs, ours, strict=True))
+        """For each of the template's values, this stage's."""
         self._variables = {
             name_of(their): name_of(our)
             for their, our in zip(template.fed, fed, strict=True)
@@ -55,7 +56,7 @@ class Stage:
         self.input_names = [name_of(value) for value in graph.inputs]
         self.output_names = [name_of(value) for value in graph.outputs]
         self.parameter_names = [n for n in self._variables.values() if n not in self.input_names]
-        self.reached = [self._own[value] for value in template.derivative.reached]
+        self.reached = [self.own[value] for value in template.derivative.reached]
         self.blocked = bool(template.derivative.blockers)
         self.graph, self.device = graph, target.device
         self.repeatable = not any(is_random(n) or n.domain not in _DOMAINS for n in graph.nodes)
@@ -104,7 +105,7 @@ class Stage:
         Unless it is to run `again`, the pass may write over what was saved.
         """
         seeds = self.template.derivative.seeds
-        dys = {v: gradients[name] for v in seeds if (name := name_of(self._own[v])) in gradients}
+        dys = {v: gradients[name] for v in seeds if (name := name_of(self.own[v])) in gradients}
         backward = self.template.backward(dys)
         if backward is None:
             return {}
@@ -114,7 +115,7 @@ class Stage:
         found = session.run(feeds, stay=session.output_names, counted_as=(self._label, "backward"))
         results = iter(found.values())
         return {
-            name_of(self._own[value]): (
+            name_of(self.own[value]): (
                 Rows(on_host(next(results)), on_host(next(results))) if sparse else next(results)
             )
             for value, sparse in zip(backward.reached, backward.sparse, strict=True)

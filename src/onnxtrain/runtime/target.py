@@ -24,6 +24,8 @@ class Target:
     half: ir.DataType | None
     int8: bool
     is_native: bool
+    takes_rows: bool = True
+    """Whether a lookup table's gradient may come as only the rows that were looked up."""
 
     @property
     def opset(self) -> int:

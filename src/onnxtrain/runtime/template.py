@@ -88,8 +88,7 @@ class Template:
         if key not in self._backward:
             with self._target.forms():
                 gradients = self.derivative.gradients(seeded)
-            # A GPU adds up whole tables faster than the host could take the rows from it.
-            whole = gradients if self._target.device.is_gpu else self.graph.inputs
+            whole = self.graph.inputs if self._target.takes_rows else gradients
             rows = [v not in whole and g.meta.get("rows") for v, g in gradients.items()]
             parts = [each or [g] for each, g in zip(rows, gradients.values(), strict=True)]
             graph = self.derivative.backward([value for part in parts for value in part])
