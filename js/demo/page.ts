@@ -52,7 +52,8 @@ worker.onmessage = ({ data }: MessageEvent<Report>) => {
     if (data[id] !== undefined) element(id).textContent = data[id];
   }
   if (data.loaded !== undefined) element("loading").setAttribute("value", `${data.loaded}`);
-  if (data.error && !element("loading").hidden) element("engine").textContent = data.error;
+  if (data.error && !data.engine && !element("loading").hidden)
+    element("engine").textContent = "The model did not load. The cause is below.";
   if (data.engine || data.error) element("loading").hidden = true;
   if (data.losses) draw(data.losses);
   if (data.file) download(data.file);

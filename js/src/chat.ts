@@ -25,18 +25,24 @@ const LOOKED_FOR = new RegExp(
 const UNFINISHED = /(?:<[^<>\s]*|\[[^[\]\s]*|[\p{L}\p{N}_]+)$/u;
 
 export class Chat {
-  private readonly template: Template;
+  private template: Template | undefined;
 
-  constructor(private readonly frame: ChatFrame) {
-    this.template = new Template(frame.template);
-  }
+  constructor(private readonly frame: ChatFrame) {}
 
   render(messages: Message[], prompt = false): string {
+    // This Jinja strips all spaces, whichever characters it is told to.
+    if (
+      /strip\(\s*[^\s)]/.test(this.frame.template) &&
+      messages.some(({ content }) => content !== content.trim())
+    ) {
+      throw new OnnxTrainError("a text begins or ends with a space or a new line. Take it out");
+    }
     const given = this.frame.in_parts
       ? messages.map(({ role, content }) => ({ role, content: [{ type: "text", text: content }] }))
       : messages;
     const others = { ...this.frame.variables, tools: null, documents: null };
     try {
+      this.template ??= new Template(this.frame.template); // Its parser lacks some of Jinja.
       return this.template.render({ ...others, messages: given, add_generation_prompt: prompt });
     } catch (cause) {
       throw new OnnxTrainError(`the model's chat template refuses it (${cause}). Fix the row`, {

@@ -23,7 +23,6 @@ interface Gpu {
 
 const ARRAYS = {
   float32: Float32Array,
-  float64: Float64Array,
   float16: Uint16Array,
   int64: BigInt64Array,
   int32: Int32Array,
@@ -102,7 +101,7 @@ export class Runtime {
     values: readonly number[] | ArrayBufferView,
     dims: readonly number[],
   ): Tensor {
-    const name = ({ float: "float32", double: "float64" }[type] ?? type) as keyof typeof ARRAYS;
+    const name = (type === "float" ? "float32" : type) as keyof typeof ARRAYS;
     const Kind = need(ARRAYS[name], `a type for ${type}`) as Float32ArrayConstructor;
     const data = ArrayBuffer.isView(values)
       ? new Kind(values.buffer, values.byteOffset, values.byteLength / Kind.BYTES_PER_ELEMENT)

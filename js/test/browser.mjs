@@ -22,7 +22,7 @@ export async function open(bundle, query = "") {
   const [page, requests, faults] = [await context.newPage(), [], []];
   context.on("request", (request) => requests.push(request.url()));
   page.on("pageerror", (error) => faults.push(error));
-  page.setDefaultTimeout(300_000);
+  page.setDefaultTimeout(90_000);
   await page.goto(origin + query);
   const idle = () => page.waitForSelector('#train[aria-disabled="false"]');
   const press = async (id) => {

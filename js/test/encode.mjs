@@ -9,6 +9,7 @@ const results = [];
 for (const { bundle, reading, rows } of JSON.parse(readFileSync(0))) {
   const files = await Bundle.load(bundle);
   Object.assign(files.manifest.reading, reading);
+  files.manifest.max_length = Infinity;
   const reader = new Reader(files);
   const read = (row) => {
     try {

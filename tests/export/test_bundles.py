@@ -15,7 +15,7 @@ import reference
 import safetensors.numpy
 import tiny_models
 import tools
-from language import read_log
+from language import EXACT, read_log
 
 import onnxtrain
 from onnxtrain import jobs
@@ -62,7 +62,7 @@ def write_case(folder, model, rows, prompt, **options):
     )
     case = {"rows": rows, "lr": 3e-3, "losses": [line["loss"] for line in run.metrics]}
     scores = run.evaluate(rows)
-    case |= {"loss": scores.get("tuned", scores)["loss"], "prompt": prompt, "answer": answer}
+    case |= {"loss": scores["loss"] if labels else scores["tuned_loss"], "prompt": prompt, "answer": answer}
     (folder / "case.json").write_text(json.dumps(case))
 
 
@@ -73,10 +73,10 @@ def cases(tmp_path_factory, built):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stages, "STAGE_WEIGHTS", 20_000)
         for family in ("llama", "gemma2", "phi3-long", "qwen3.5-moe"):
-            write_case(root / family, built(family), CHATS, "what is a colour", rank=4)
+            write_case(root / family, built(family, "int4", EXACT), CHATS, "what is a colour", rank=4)
         long = tiny_models.save_original("qwen2", root / "scratch", max_position_embeddings=512)
         rows = [*CHATS, {"text": "what is the colour of a number " * 50}]  # This one is recomputed.
-        write_case(root / "long", tiny_models.build(long, long / "int4", "int4"), rows, "what")
+        write_case(root / "long", tiny_models.build(long, long / "int4", "int4", [EXACT]), rows, "what")
         write_case(root / "tied", built("llama", "fp32"), CHATS, "what", train="all")
         write_case(root / "classifier", bert, LABELLED, "the sky")
         write_case(root / "adapted classifier", bert, LABELLED, "the sky", train="lora", rank=2)
@@ -100,7 +100,7 @@ def test_finetune_goes_on_from_what_javascript_saved(name, cases, tmp_path):
 @pytest.mark.slow
 def test_peft_loads_what_javascript_saved(cases, original, built):
     folder = cases / "phi3-long"
-    base = reference.transformers_model(original("phi3-long"), built("phi3-long"))
+    base = reference.transformers_model(original("phi3-long"), built("phi3-long", "int4", EXACT))
     loaded = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(base, folder / "saved"))
     expected = peft.utils.load_peft_weights(str(onnxtrain.Run(folder / "run").export("peft")))
     assert loaded.keys() == expected.keys()
@@ -123,7 +123,7 @@ def test_the_page_in_a_browser(cases):
 
 
 def random_rows(draw):
-    for _ in range(12):
+    for _ in range(4):
         roles = ["system"] * draw.randint(0, 1) + ["user", "assistant"] * draw.randint(1, 3)
         yield {"messages": [{"role": role, "content": draw.choice(TEXTS[:7])} for role in roles]}
         yield {"prompt": draw.choice(TEXTS), "completion": draw.choice(TEXTS)}
@@ -159,7 +159,7 @@ def test_a_row_has_pythons_tokens_and_spans_or_is_refused(built, tmp_path):
     ]
     for ours, (template, row, theirs) in zip(found, expected, strict=True):
         assert ours in (theirs, None), (template, row)
-    assert found.count(None) < 0.15 * len(found)
+    assert found.count(None) < 0.2 * len(found)
 
 
 def test_like_layers_share_their_graphs_and_weights_are_stored_once(

@@ -23,9 +23,10 @@ if [ "$system" = windows ]; then
         "${conda[@]}" "$root" --platform win-64 python=3.12
         rm "$root/DLLs/_wmi.pyd" # It hangs under Wine.
         # Rust's wheels ask for a function that Wine 8 has only under another name.
-        echo "EXPORTS ProcessPrng=advapi32.SystemFunction036" >"$root/forward.def"
-        "$python" -m ziglang lld-link /dll /noentry /machine:x64 "/def:$root/forward.def" \
-            "/out:$root/bcryptprimitives.dll"
+        : >"$root/empty.c"
+        "$python" -m ziglang cc -target x86_64-windows-gnu -c -o "$root/empty.obj" "$root/empty.c"
+        "$python" -m ziglang lld-link /dll /noentry /nodefaultlib "$root/empty.obj" \
+            /export:ProcessPrng=advapi32.SystemFunction036 "/out:$root/bcryptprimitives.dll"
         winecfg -v win10
     fi
     install win_amd64 "$root/Lib/site-packages" colorama

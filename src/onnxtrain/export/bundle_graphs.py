@@ -176,11 +176,12 @@ def _updating() -> dict[str, Graph]:
     def clip(squares: Tensor) -> dict[str, Tensor]:
         norm = squares.total() ** 0.5
         scale = (norm > MAX_GRAD_NORM).where(MAX_GRAD_NORM / (norm + 1e-6), 1)
-        return {"norm": norm, "gradient_scale": scale.cast(ir.DataType.DOUBLE)}
+        return {"norm": norm, "gradient_scale": scale}
 
-    update = update_graph("adamw", {ir.val("parameter", FLOAT, ["length"]): "gradient"})
+    gradients = {ir.val("parameter", FLOAT, ["length"]): "gradient"}
+    update = update_graph("adamw", gradients, doubles=False)  # The build for WebGPU has none.
     defaults = update.model.graph.initializers
-    defaults["weight_decay"].const_value = ir.Tensor(np.array(0.0), name="weight_decay")
+    defaults["weight_decay"].const_value = ir.Tensor(np.zeros((), np.float32), name="weight_decay")
     defaults.pop("gradient_scale").const_value = None  # onnxruntime-web overrides no default.
     flat: list[int | str] = ["length"]
     return {

@@ -30,8 +30,11 @@ class UpdateGraph:
     """For each input and output: what it is, and which other tensor it belongs to."""
 
 
-def update_graph(rule: OptimizerKind, gradients: Mapping[ir.Value, str]) -> UpdateGraph:
-    """One update of these parameters, from the gradients with these names."""
+def update_graph(rule: OptimizerKind, gradients: Mapping[ir.Value, str], *, doubles: bool = True) -> UpdateGraph:
+    """One update of these parameters, from the gradients with these names.
+
+    The settings are `doubles` if the runtime has any, since 1 - 0.999 has few digits in single.
+    """
     builder, graph = Builder(_OPSET), UpdateGraph()
     taken = {*map(name_of, gradients), *gradients.values()}
     inputs: list[ir.Value] = []
@@ -43,14 +46,14 @@ def update_graph(rule: OptimizerKind, gradients: Mapping[ir.Value, str]) -> Upda
         graph.roles[name] = role, of
         return Tensor(builder, inputs[-1])
 
-    single, double = ir.DataType.FLOAT, ir.DataType.DOUBLE
+    single = ir.DataType.FLOAT
+    double = ir.DataType.DOUBLE if doubles else single
     numbers = {"learning_rate": given(unused("learning_rate", taken), "learning_rate", single)}
     step = given(unused("step", taken), "step", INT64).cast(double)
     defaults = {}
     for name, default in {**_SETTINGS[rule], "gradient_scale": 1.0}.items():
-        # In double precision, since 1 - 0.999 has few digits left in single.
         numbers[name] = given(key := unused(name, taken), "setting", double)
-        defaults[key] = ir.Tensor(np.array(default), name=key)
+        defaults[key] = ir.Tensor(np.array(default, double.numpy()), name=key)
     k = {name: each.cast(double) for name, each in numbers.items()}
     lr, decay = k["learning_rate"], k["weight_decay"]
     for like, gradient_name in gradients.items():
