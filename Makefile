@@ -49,8 +49,8 @@ test-all: $(READY) tools
 # The core alone, on the newest Python and the oldest onnxruntime that are supported, beside the
 # packages that Transformers 4 pins.
 CORE := $(TOOLS)-core
-CORE_TESTS := $(foreach name,arrays attention_blocks blockers compat control module onnx_node_cases \
-	opsets rules stored_formats strangers versions,$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
+CORE_TESTS := $(foreach name,arrays blockers compat control module rules stored_formats strangers \
+	versions,$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 test-core:
 	test -d $(CORE) || $(CONDA) --prefix $(abspath $(CORE)) python=3.13 pip

@@ -2,7 +2,7 @@
 
 import type { Bundle, Bytes } from "./bundle.js";
 import { need, OnnxTrainError } from "./errors.js";
-import { floats, type Runtime, scalar, type Tensor } from "./runtime.js";
+import { floats, free, type Runtime, scalar, type Tensor } from "./runtime.js";
 import { parse, type Stored, serialize } from "./safetensors.js";
 
 const STATE_VERSION = 1;
@@ -70,6 +70,7 @@ export class Parameters {
       });
       chunk.data.set(floats(next["parameter.next"]));
       for (const key of MOMENTS) chunk[key].set(floats(next[`parameter.${key}.next`]));
+      free(Object.values(next));
     }
     this.steps += 1;
     return scalar(clipped.norm);

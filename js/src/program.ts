@@ -4,7 +4,7 @@ import type { Bundle } from "./bundle.js";
 import { need } from "./errors.js";
 import type { Port, Stage } from "./manifest.js";
 import type { Parameters } from "./parameters.js";
-import { floats, type Runtime, scalar, type Tensor, type Tensors } from "./runtime.js";
+import { floats, free, type Runtime, scalar, type Tensor, type Tensors } from "./runtime.js";
 
 /** Makes one of the model's inputs, in the type that the graph wants. */
 export type Feed = (port: Port) => Tensor;
@@ -51,6 +51,11 @@ export class Program {
         if (role === "gradient") await this.parameters.add(own, floats(partial));
         else pending.set(own, await this.added(pending.get(own), partial));
       }
+      const made = this.runtime.graph(stage.forward).outputs;
+      free([
+        ...made.flatMap(({ name, role }) => (role === "saved" && kept?.[name]) || []),
+        ...outputs.flatMap(({ name, role }) => (role === "gradient" && results[name]) || []),
+      ]);
     }
     return scalar(values.loss);
   }

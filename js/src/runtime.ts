@@ -122,3 +122,15 @@ export function floats(tensor: Tensor | undefined): Float32Array {
 export function scalar(tensor: Tensor | undefined): number {
   return Number(floats(tensor)[0]);
 }
+
+/** What is transferred to a closed port is freed at once. */
+const drain = new MessageChannel().port1;
+drain.close();
+
+/** Frees a graph's results now. Left to the collector, one step's would lie beside the next's. */
+export function free(results: (Tensor | undefined)[]): void {
+  drain.postMessage(
+    null,
+    results.map((each) => floats(each).buffer as ArrayBuffer),
+  );
+}

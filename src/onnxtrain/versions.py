@@ -66,10 +66,16 @@ def runtimes() -> list[str]:
     return list(filter(_version, [*_DISCONTINUED, *(f"onnxruntime{each}" for each in _RUNTIMES)]))
 
 
+@functools.cache
+def has_older_runtime() -> bool:
+    """Whether some kernels may be missing, or compute otherwise than the rules expect."""
+    return Version(importlib.import_module("onnxruntime").__version__) < Version(TESTED_RUNTIME)
+
+
 def upgrade_advice() -> str:
     """For a model that the runtime does not understand."""
     runtime, name = found("onnxruntime"), next(iter(runtimes()[::-1]), "onnxruntime")
-    if runtime._release >= Version(TESTED_RUNTIME):
+    if not has_older_runtime():
         return f"Upgrade {name} from {runtime.version}, or export the model for that version."
     return (
         f"{name} {runtime.version} is installed, and today's models may need {TESTED_RUNTIME}. "

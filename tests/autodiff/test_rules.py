@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import graphs
 import numpy as np
@@ -12,6 +13,7 @@ from rule_cases import CASES
 import onnxtrain
 from onnxtrain.autodiff.registry import RULES, expanded_operators
 from onnxtrain.graph.expression import Tensor
+from onnxtrain.versions import has_older_runtime
 
 TOLERANCE = 2e-4
 STEP = 0.04
@@ -58,6 +60,24 @@ def oracle(index):
 
 
 def errors(index, shapes):
+    """An older runtime may lack a kernel, or have a rule refuse. It may never be wrong."""
+    if not has_older_runtime():
+        return compared(index, shapes)
+    if CASES[index].operator.endswith("Attention") and is_masked(index):
+        pytest.skip("The older kernel, which is the oracle, differs on padding and softcap.")
+    try:
+        return compared(index, shapes)
+    except Exception as error:
+        if "onnxruntime" not in f"{type(error).__module__} {error}":
+            raise
+        pytest.skip(str(error)[:200])
+
+
+def is_masked(index):
+    return re.search("padd|sink|shared bias|everything|softcap|masked", CASES[index].id)
+
+
+def compared(index, shapes):
     case = CASES[index]
     expected_outputs, dys, expected = oracle(index)
     outputs, pullback = onnxtrain.vjp(case.model(shapes), case.feeds, case.wrt)

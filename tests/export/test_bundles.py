@@ -62,7 +62,11 @@ def write_case(folder, model, rows, prompt, **options):
     )
     case = {"rows": rows, "lr": 3e-3, "losses": [line["loss"] for line in run.metrics]}
     scores = run.evaluate(rows)
-    case |= {"loss": scores["loss"] if labels else scores["tuned_loss"], "prompt": prompt, "answer": answer}
+    case |= {
+        "loss": scores["loss"] if labels else scores["tuned_loss"],
+        "prompt": prompt,
+        "answer": answer,
+    }
     (folder / "case.json").write_text(json.dumps(case))
 
 
@@ -73,10 +77,14 @@ def cases(tmp_path_factory, built):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stages, "STAGE_WEIGHTS", 20_000)
         for family in ("llama", "gemma2", "phi3-long", "qwen3.5-moe"):
-            write_case(root / family, built(family, "int4", EXACT), CHATS, "what is a colour", rank=4)
+            write_case(
+                root / family, built(family, "int4", EXACT), CHATS, "what is a colour", rank=4
+            )
         long = tiny_models.save_original("qwen2", root / "scratch", max_position_embeddings=512)
         rows = [*CHATS, {"text": "what is the colour of a number " * 50}]  # This one is recomputed.
-        write_case(root / "long", tiny_models.build(long, long / "int4", "int4", [EXACT]), rows, "what")
+        write_case(
+            root / "long", tiny_models.build(long, long / "int4", "int4", [EXACT]), rows, "what"
+        )
         write_case(root / "tied", built("llama", "fp32"), CHATS, "what", train="all")
         write_case(root / "classifier", bert, LABELLED, "the sky")
         write_case(root / "adapted classifier", bert, LABELLED, "the sky", train="lora", rank=2)

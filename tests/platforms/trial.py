@@ -35,7 +35,10 @@ def losses(run):
 def main(folder):
     work = folder / "essai d'été 訓練"
     shutil.rmtree(work, ignore_errors=True)
-    model, rows = shutil.copytree(FIXTURES / "base", work / "modèle", copy_function=shutil.copy), work / "données.jsonl"
+    model, rows = (
+        shutil.copytree(FIXTURES / "base", work / "modèle", copy_function=shutil.copy),
+        work / "données.jsonl",
+    )
     texts = (f"what is the colour of {number} é " + "red " * (number % 5) for number in range(40))
     rows.write_bytes(b"".join(json.dumps({"text": text}).encode() + b"\n" for text in texts))
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from onnxtrain import versions
 from onnxtrain.graph import functions
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
@@ -122,3 +123,9 @@ def formula(
         return function
 
     return register
+
+
+def require_tested_runtime() -> None:
+    """For a form whose older kernel computes something else than its rule differentiates."""
+    if versions.has_older_runtime():
+        raise UnsupportedError(f"has a gradient only from onnxruntime {versions.TESTED_RUNTIME} on")

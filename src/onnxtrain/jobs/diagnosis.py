@@ -24,7 +24,8 @@ _HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 def doctor() -> dict[str, Any]:
     """Check the installed packages, and try a gradient on each device."""
     packages = list(map(versions.found, versions.RANGES))
-    problems = [each.problem for each in packages if each.version and each.problem]
+    # The others matter only to the parts that import them, and those say so.
+    problems = [each.problem for each in packages if each.package[:4] == "onnx" and each.problem]
     runtimes = versions.runtimes()
     if mending := versions.clash():
         problems.append(mending)

@@ -70,7 +70,9 @@ def _expansion(node: Node) -> list[Tensor]:
     vocabulary, width = map(int, shape[::-1] if by_columns else shape)
     log_sum, average = hidden.like(float(np.finfo(np.float32).min) / 2), hidden.like(0)
     for start, end in bands(vocabulary, width):
-        weights = head.band(sizes(start), sizes(end))
+        # Each band waits for the last, in a runtime that picks its own order and would hold all.
+        waited = average.op("Size") * 0
+        weights = head.band(sizes(start) + waited, sizes(end))
         offsets = bias and bias.slice(0, start, end)
         probabilities, own = softmax(
             hidden.op("Gemm", weights, offsets, transB=int(not by_columns))

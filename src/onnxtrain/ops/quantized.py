@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT, operator_of
+from onnxtrain.versions import has_older_runtime
 
 MATMUL_NBITS, GATHER = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
 _IN_BLOCKS = (MATMUL_NBITS, f"{MICROSOFT}.QMoE")
@@ -60,7 +62,11 @@ class Quantized:
 
         def gather(scales: Tensor) -> Tensor:
             layout = {"bits": self.bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
-            weights = packed.op(GATHER, picked, scales, packed_zeros, **layout)
+            # An older kernel misreads packed zero points, and lacks two bits.
+            if (packed_zeros or self.bits == 2) and has_older_runtime():
+                weights = looked_up(packed, picked, scales, packed_zeros, self.bits, block)
+            else:
+                weights = packed.op(GATHER, picked, scales, packed_zeros, **layout)
             return weights.slice(1, 0, columns) if columns % block else weights
 
         if groups is None and (zeros is None or packed_zeros):
@@ -74,6 +80,28 @@ class Quantized:
 
         levels = gather(builder.full(scales.shape, 1, scales.dtype))
         return (levels + (2 ** (self.bits - 1) - spread(zeros) if zeros else 0)) * spread(scales)
+
+
+def looked_up(
+    packed: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, block: int
+) -> Tensor:
+    """`GatherBlockQuantized` over the rows of a matrix of bytes, by a table of what each holds."""
+    builder, rows = packed.builder, indices.flat()
+    count, blocks, columns = rows.shape, scales.size(1), packed.size(1) * (8 // bits)
+    codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
+
+    def unpacked(stored: Tensor, zero: int) -> Tensor:
+        table = builder.constant(codes - zero, scales.dtype)
+        return table.op("Gather", stored.op("Gather", rows).cast(ir.DataType.INT32)).rows(1)
+
+    levels, spare = unpacked(packed, 0 if zeros else 2 ** (bits - 1)), blocks * block - columns
+    if is_ragged := isinstance(spare, Tensor) or spare > 0:
+        levels = levels.op("Pad", builder.sizes(0, spare), None, builder.sizes(1))
+    levels = levels.reshape(count, blocks, block)
+    if zeros:
+        levels -= unpacked(zeros, 0).slice(1, 0, blocks).unsqueeze(2)
+    weights = (levels * scales.op("Gather", rows).unsqueeze(2)).rows(1)
+    return (weights.slice(1, 0, columns) if is_ragged else weights).reshape(indices.shape, columns)
 
 
 def is_quantized(graph: ir.Graph) -> bool:

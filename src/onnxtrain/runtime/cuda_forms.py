@@ -1,13 +1,12 @@
 """Other ways to write the operators that CUDA lacks, or computes wrongly."""
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT, operator_of
-from onnxtrain.ops.quantized import GATHER
+from onnxtrain.ops.quantized import GATHER, looked_up
 
 _INT32 = ir.DataType.INT32
 
@@ -22,30 +21,8 @@ def _gather_quantized(node: Node) -> list[Tensor]:
     axes = node.attribute("gather_axis", 0), node.attribute("quantize_axis", 1) % 2
     if packed.dtype != ir.DataType.UINT8 or packed.rank != 2 or axes != (0, 1):
         raise UnsupportedError
-    bits, block, sizes = (
-        node.attribute("bits", 4),
-        node.attribute("block_size", 128),
-        node.builder.sizes,
-    )
-    rows = indices.flat()
-    count, blocks, columns = rows.shape, scales.size(1), packed.size(1) * (8 // bits)
-    codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
-
-    def unpacked(stored: Tensor, zero: int) -> Tensor:
-        table = node.builder.constant(codes - zero, scales.dtype)
-        return table.op("Gather", stored.op("Gather", rows).cast(_INT32)).rows(1)
-
-    levels, spare = unpacked(packed, 0 if zeros else 2 ** (bits - 1)), blocks * block - columns
-    is_ragged = isinstance(spare, Tensor) or spare > 0
-    if is_ragged:
-        levels = levels.op("Pad", sizes(0, spare), None, sizes(1))
-    levels = levels.reshape(count, blocks, block)
-    if zeros:
-        levels -= unpacked(zeros, 0).slice(1, 0, blocks).unsqueeze(2)
-    weights = (levels * scales.op("Gather", rows).unsqueeze(2)).rows(1)
-    return [
-        (weights.slice(1, 0, columns) if is_ragged else weights).reshape(indices.shape, columns)
-    ]
+    layout = node.attribute("bits", 4), node.attribute("block_size", 128)
+    return [looked_up(packed, indices, scales, zeros, *layout)]
 
 
 def _murmur_hash(node: Node) -> list[Tensor]:

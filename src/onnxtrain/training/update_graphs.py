@@ -30,7 +30,9 @@ class UpdateGraph:
     """For each input and output: what it is, and which other tensor it belongs to."""
 
 
-def update_graph(rule: OptimizerKind, gradients: Mapping[ir.Value, str], *, doubles: bool = True) -> UpdateGraph:
+def update_graph(
+    rule: OptimizerKind, gradients: Mapping[ir.Value, str], *, doubles: bool = True
+) -> UpdateGraph:
     """One update of these parameters, from the gradients with these names.
 
     The settings are `doubles` if the runtime has any, since 1 - 0.999 has few digits in single.

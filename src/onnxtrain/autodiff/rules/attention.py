@@ -28,6 +28,7 @@ from onnxtrain.ops.attention import ATTENTION, ATTENTION_GRADIENT, DY
 from onnxtrain.ops.attention_blocks import Operands
 from onnxtrain.ops.dense_attention import DENSE_ATTENTION, DENSE_ATTENTION_GRADIENT
 from onnxtrain.ops.forms import for_gpu
+from onnxtrain.versions import has_older_runtime
 
 _GROUPED, _MULTI_HEAD = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.MultiHeadAttention"
 _PROJECTING, _STANDARD = f"{MICROSOFT}.Attention", "Attention"
@@ -114,7 +115,8 @@ def bounded_forward(node: ir.Node) -> Rewrite | None:
     """What to run in place of a kernel that would hold all its scores at once."""
     if operator_of(node) not in _ARRANGEMENTS:
         return None
-    if for_gpu():  # CUDA has some of these kernels only in half precision, or for some sizes.
+    # CUDA has some of these kernels only in half precision. Older ones differ where all is masked.
+    if for_gpu() or has_older_runtime():
         return _always_in_blocks
     return None if _kernel_works_in_blocks(node) else _blocks_if_long
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxtrain.autodiff.registry import UnsupportedError, formula
+from onnxtrain.autodiff.registry import UnsupportedError, formula, require_tested_runtime
 from onnxtrain.graph.body import Body
 from onnxtrain.graph.expression import INT64, Node, Size, Tensor, concat, matmul
 from onnxtrain.graph.traits import MATMUL
@@ -81,6 +81,8 @@ def recurrent(node: Node) -> list[Tensor]:
     if node.attribute("layout"):
         raise UnsupportedError("has no kernel in onnxruntime for layout=1")
     direction = node.attribute("direction", "forward")
+    if direction != "forward" and node.optional(4):  # Rows of their own lengths, backwards.
+        require_tested_runtime()
     orders = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     runs = [_run(node, index, len(orders), backwards) for index, backwards in enumerate(orders)]
     ys, *finals = zip(*runs, strict=True)

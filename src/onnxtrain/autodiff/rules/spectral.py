@@ -1,6 +1,6 @@
 """Fourier transforms. A last axis of two holds complex numbers, and one of one holds real ones."""
 
-from onnxtrain.autodiff.registry import Gradients, formula, gradient
+from onnxtrain.autodiff.registry import Gradients, formula, gradient, require_tested_runtime
 from onnxtrain.graph.expression import INT64, Node, Tensor
 
 
@@ -36,6 +36,7 @@ def fourier(node: Node, dy: Tensor) -> Gradients:
 
 @formula("STFT", keep_kernel=True, settings=[2])
 def short_time_fourier(node: Node) -> list[Tensor]:
+    require_tested_runtime()
     builder, (signal, step) = node.builder, node.inputs[:2]
     window, step = node.optional(2), step.cast(INT64)
     length = window.shape if window else node.input(3).cast(INT64).reshape(1)
