@@ -88,7 +88,7 @@ def test_nodes_that_are_left_to_the_cpu_are_named():
         Module(model, device=GPU)
     with warnings.catch_warnings(action="error"):
         Module(graphs.model(nodes[:1], {"x": weight["w"]}, "a", weight), device=GPU)
-    with pytest.raises(onnxtrain.OnnxTrainError, match=r"The last is webgpu|did not start"):
+    with pytest.raises(onnxtrain.OnnxTrainError, match=f"The last is {GPU}:"):
         Module(model, device=f"{GPU}:77")
 
 

@@ -8,6 +8,7 @@ import encoders
 import graphs
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pretend_cuda
 import pytest
 import torch
@@ -15,12 +16,15 @@ from language import make_rows, open_model, randomise, read_log, worst_error
 
 import onnxtrain
 from onnxtrain import SGD, AdamW, LoRA, Module, OnnxTrainError, clip_grad_norm
+from onnxtrain.graph.evaluate import evaluate
 from onnxtrain.graph.expression import Builder, Node
 from onnxtrain.lora.adapters import RunLoRA
 from onnxtrain.ops import attention_blocks, expert_linear
+from onnxtrain.ops.quantized import GATHER
 from onnxtrain.partition import stages
 from onnxtrain.runtime import device_loss
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.cuda_forms import formula_for_cuda
 from onnxtrain.runtime.devices import Resident
 from onnxtrain.training import checkpoints
 
@@ -78,9 +82,6 @@ def test_dropout_has_the_masks_of_the_cpu(built, gpu):
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize("columns", [96, 40])
 def test_a_quantized_lookup_is_exact(bits, zeros, columns):
-    from onnxtrain.graph.evaluate import evaluate
-    from onnxtrain.runtime.cuda_forms import formula_for_cuda
-
     random, builder, blocks = np.random.default_rng(0), Builder(21), -(-columns // 32)
     codes, points = (
         builder.constant(random.integers(0, 256, (5, -(-count * bits // 8)), np.uint8))
@@ -88,10 +89,21 @@ def test_a_quantized_lookup_is_exact(bits, zeros, columns):
     )
     scales = builder.constant(random.normal(size=(5, blocks)).astype(np.float32))
     operands = builder.constant([[4, 0], [-2, 4]]), scales, points if zeros else None
-    stock = codes.op("com.microsoft.GatherBlockQuantized", *operands, bits=bits, block_size=32)
+    stock = codes.op(GATHER, *operands, bits=bits, block_size=32)
     node = stock.value.producer()
     (ours,) = formula_for_cuda(node)(Node(builder, node))
     assert np.array_equal(evaluate(ours), evaluate(stock))
+
+
+def test_a_table_that_cuda_would_misread_is_refused():
+    builder = Builder(21)
+    codes, scales = (
+        builder.input("table", ir.DataType.INT4, 5, 40),
+        builder.constant(np.ones((5, 2), "f")),
+    )
+    node = codes.op(GATHER, builder.constant([0]), scales, block_size=32).value.producer()
+    with pytest.raises(OnnxTrainError, match="CUDA reads table wrongly"):
+        formula_for_cuda(node)(Node(builder, node))
 
 
 def modules():

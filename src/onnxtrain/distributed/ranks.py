@@ -20,6 +20,8 @@ PATIENCE = datetime.timedelta(days=1)
 class Ranks(Strategy):
     """Weights and gradients travel through `device`. Bookkeeping stays on the CPU."""
 
+    exchanges = True
+
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
 

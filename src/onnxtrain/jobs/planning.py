@@ -85,7 +85,7 @@ class Plan:
             require_same_job(strategy.from_leader(self.describe), self.describe(), strategy.rank)
         strategy.adopt(self.task)
         self.memory = self._plan_memory()
-        if strategy.size == 1:  # Ranks exchange their gradients through the host.
+        if not strategy.exchanges:
             network.stay_on_devices()
 
     def batch(self, step: int) -> list[Any]:

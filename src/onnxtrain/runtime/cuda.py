@@ -38,6 +38,13 @@ def start(index: int) -> None:
             ) from error
 
 
+def count() -> int:
+    """Of the GPUs, or 0 if CUDA does not tell."""
+    _load_libraries()
+    found, cuda = ctypes.c_int(), _runtime()
+    return 0 if not cuda or cuda.cudaGetDeviceCount(ctypes.byref(found)) else found.value
+
+
 def free_bytes(index: int) -> int | None:
     start(index)
     free, total, cuda = ctypes.c_size_t(), ctypes.c_size_t(), _runtime()

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from onnxtrain.autodiff.registry import UnsupportedError
+from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.editing import Rewrite
 from onnxtrain.graph.expression import Node, Tensor
 from onnxtrain.graph.walk import MICROSOFT, operator_of
@@ -20,6 +21,12 @@ def _gather_quantized(node: Node) -> list[Tensor]:
     (packed, indices, scales), zeros = node.inputs[:3], node.optional(3)
     axes = node.attribute("gather_axis", 0), node.attribute("quantize_axis", 1) % 2
     if packed.dtype != ir.DataType.UINT8 or packed.rank != 2 or axes != (0, 1):
+        length = (packed.dims or [None] * 8)[node.attribute("quantize_axis", 1)]
+        if isinstance(length, int) and length % node.attribute("block_size", 128):
+            raise OnnxTrainError(
+                f"CUDA reads {packed.value.name} wrongly, since its rows end inside a block. "
+                "Quantize it with a smaller block_size, or use another device."
+            )
         raise UnsupportedError
     layout = node.attribute("bits", 4), node.attribute("block_size", 128)
     return [looked_up(packed, indices, scales, zeros, *layout)]

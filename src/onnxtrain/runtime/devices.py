@@ -104,6 +104,7 @@ def device_named(name: str) -> Device:
     own = os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0"
     device = Device(kind, installed[kind], int(found[2] or own))
     count = 1 if kind == "cpu" else len(_plugged(device.provider)) if kind in _PLUGINS else 0
+    count = cuda.count() if device.memory == "cuda" else count
     if 0 < count <= device.index:
         raise OnnxTrainError(f'There is no device "{name}". The last is {kind}:{count - 1}.')
     return device

@@ -107,6 +107,8 @@ class Strategy:
     rank, size = 0, 1
     is_sharded = False
     """Whether no rank holds all the parameters."""
+    exchanges = False
+    """Whether it reads the parameters' arrays on the host, which so cannot stay on a GPU."""
 
     def adopt(self, learner: Learner) -> None:
         self.learner, self.network = learner, learner.network
