@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxtrain.arrays import Feeds
 from onnxtrain.data.columns import LABELS, SCORES, TEXTS, unlabelled_columns
@@ -22,10 +23,15 @@ from onnxtrain.data.related import ANCHORS, DOCUMENTS, POSITIVES, Related, Relat
 from onnxtrain.data.tokenizer import encodable, encode
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.export.report.findings import MOST_CELLS, Findings
+from onnxtrain.graph import editing
+from onnxtrain.graph.dims import fresh_symbol
+from onnxtrain.graph.expression import Builder, Tensor
 from onnxtrain.graph.storage import Array
 from onnxtrain.losses.ranking import ranking_loss, unit
 from onnxtrain.models.backbone import Backbone
+from onnxtrain.models.encoder import IDS
 from onnxtrain.models.pooling import SENTENCE_CONFIG, Pooling
+from onnxtrain.ops.registry import FLOAT
 from onnxtrain.runtime.formula import Formula
 from onnxtrain.tasks.encoder_task import EncoderTask, pieces
 from onnxtrain.tasks.scores import Retrieval
@@ -34,6 +40,7 @@ from onnxtrain.training.step import ROWS, Look, Strategy
 
 _ANCHORS_AT_ONCE = 256
 """So that the cosines of a large batch never exist at once."""
+_WEIGHTS, _VECTORS = "loss/pooling", "loss/vectors"
 
 
 @dataclass(frozen=True)
@@ -109,9 +116,34 @@ class Embed(EncoderTask[Related]):
             return texts
         return self._with_gradients(texts, look(texts))
 
+    def add_loss(self, model: ir.Model) -> None:
+        """Pooling with weights that are known before is done in the graph, and so on its device."""
+        if self._pools_inside:
+            builder, graph = Builder(editing.opset_of(model)), model.graph
+            tokens = Tensor(builder, graph.outputs[0]).cast(FLOAT)
+            weights = builder.input(
+                _WEIGHTS, FLOAT, *(tokens.dims or [fresh_symbol(), fresh_symbol()])[:2], 1
+            )
+            vectors = (tokens * weights).sum(1, keepdims=False).value
+            graph.inputs.append(weights.value)
+            editing.insert(builder.nodes, graph)
+            vectors.name = _VECTORS
+            editing.set_outputs(graph, [vectors])
+
+    def micro_batches(self, rows: Sequence[Any], training: bool) -> Iterator[Feeds]:
+        for feeds in super().micro_batches(rows, training):
+            blank = np.empty((*feeds[IDS].shape, 0))
+            yield feeds | {_WEIGHTS: self._weights(feeds, blank)} if self._pools_inside else feeds
+
+    def sample(self, lengths: Sequence[int]) -> Feeds:
+        feeds = super().sample(lengths)
+        return feeds | {_WEIGHTS: np.zeros((*feeds[IDS].shape, 1), np.float32)}
+
     def results(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Iterator[tuple[_Text, Array]]:
-        tokens, weights = self._weighted(feeds, outputs)
-        return zip(feeds[ROWS], (tokens * weights).sum(1), strict=False)
+        if _VECTORS in outputs:
+            return zip(feeds[ROWS], outputs[_VECTORS], strict=False)
+        tokens = self._tokens(outputs)
+        return zip(feeds[ROWS], (tokens * self._weights(feeds, tokens)).sum(1), strict=False)
 
     def result_size(self, row: _Text) -> int:
         return self._width
@@ -120,11 +152,14 @@ class Embed(EncoderTask[Related]):
         return [sum(text.loss for text in self._settled(feeds, outputs))]
 
     def seeds(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Feeds:
-        tokens, weights = self._weighted(feeds, outputs)
-        gradients = np.zeros((len(tokens), 1, tokens.shape[2]), tokens.dtype)
+        output = outputs[_VECTORS if _VECTORS in outputs else self.output]
+        gradients = np.zeros((len(output), output.shape[-1]), output.dtype)
         for index, text in enumerate(self._settled(feeds, outputs)):
             gradients[index] = text.gradient
-        return {self.output: (weights * gradients).reshape(outputs[self.output].shape)}
+        if _VECTORS in outputs:
+            return {_VECTORS: gradients}
+        spread = self._weights(feeds, self._tokens(outputs)) * gradients[:, None]
+        return {self.output: spread.reshape(output.shape)}
 
     def scores(self, groups: Iterable[list[Related]], look: Look) -> dict[str, Any]:
         loss, retrieval = self._searched(groups, look)
@@ -196,11 +231,17 @@ class Embed(EncoderTask[Related]):
             for place, ids in enumerate(ordered)
         ]
 
-    def _weighted(self, feeds: Feeds, outputs: Mapping[str, Array]) -> tuple[Array, Array]:
+    @property
+    def _pools_inside(self) -> bool:
+        return self._pooling.mode not in (None, "max")
+
+    def _tokens(self, outputs: Mapping[str, Array]) -> Array:
         output = outputs[self.output]
-        tokens = output.reshape(len(output), -1, output.shape[-1])
+        return output.reshape(len(output), -1, output.shape[-1])
+
+    def _weights(self, feeds: Feeds, tokens: Array) -> Array:
         spans = [(min(text.start, len(text.ids) - 1), len(text.ids)) for text in feeds[ROWS]]
-        return tokens, self._pooling.weights(tokens, spans)
+        return self._pooling.weights(tokens, spans)
 
     def _settled(self, feeds: Feeds, outputs: Mapping[str, Array]) -> Sequence[_Text]:
         """A micro-batch's texts, with their gradients. Without a first pass it is the batch."""
