@@ -196,7 +196,7 @@ def test_mistakes_are_named(cli, tmp_path):
         ("parameters.safetensors", safetensors.numpy.save({}), "lacks fc2.weight"),
         ("parameters.safetensors", b"torn", "cannot be read"),
         ("manifest.json", b'{"format_version": 1}', "is not a stage's"),
-        ("manifest.json", b'{"format_version": 2}', "Upgrade onnxtrain"),
+        ("manifest.json", b'{"format_version": 3}', "Upgrade onnxtrain"),
     ]:
         (stages / "stage-1" / name).write_bytes(contents)
         assert message in cli("join", stages, "--output", tmp_path / "new.onnx", fails=True).err
