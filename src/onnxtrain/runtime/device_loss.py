@@ -14,7 +14,7 @@ from onnxtrain.partition.stages import StageGraph
 from onnxtrain.runtime.device_math import added, mapped
 from onnxtrain.runtime.devices import on_host
 from onnxtrain.runtime.loss_stage import ChunkedLoss
-from onnxtrain.runtime.ruler import Extent, Ruler, StageMemory, terms_of
+from onnxtrain.runtime.ruler import Ruler, StageMemory
 from onnxtrain.runtime.target import Target
 
 LOGIT_BYTES = 1 << 28
@@ -38,14 +38,7 @@ class DeviceLossStage(ChunkedLoss):
         self._chunk = max(1, LOGIT_BYTES // (4 * self._classes))
 
     def memory(self, ruler: Ruler) -> StageMemory:
-        as_graph = super().memory(ruler)
-
-        def working(extent: Extent, most_tokens: int) -> float:
-            tokens = min(extent.tokens, self._chunk_within(most_tokens))
-            chunk, copies = Extent(1, tokens, tokens), 4 * 3 * extent.tokens * self._width
-            return float(copies + as_graph.saved @ terms_of(chunk) + as_graph.working(chunk, 0))
-
-        return StageMemory(ruler.total(()), working)
+        return StageMemory(ruler.total(()), self._working(self._bytes_as_graph(ruler)))
 
     def forward(
         self, values: Mapping[str, Array], *, save: bool, exact: bool = False

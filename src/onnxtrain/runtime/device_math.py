@@ -13,7 +13,7 @@ from onnxtrain.graph.normalise import OPSET
 from onnxtrain.graph.serialise import to_proto
 from onnxtrain.graph.storage import name_of
 from onnxtrain.graph.walk import nodes_for
-from onnxtrain.runtime.devices import Device, Resident, on_host
+from onnxtrain.runtime.devices import Device, Resident
 from onnxtrain.runtime.session import Session
 
 Formula = Callable[..., Sequence[Tensor]]
@@ -37,17 +37,11 @@ def mapped(
         yield from (results[start : start + each] for start in range(0, len(results), each))
 
 
-def applied(formula: Formula, operands: Sequence[Any], *shared: Any) -> Any:
-    """One result, on the device of the first operand that has one."""
-    device = next(each.device for each in operands if isinstance(each, Resident))
-    return next(mapped(formula, device, [operands], *shared))[0]
-
-
 def added(first: Any, second: Any) -> Any:
     """Where either of them lies."""
-    if isinstance(first, Resident) or isinstance(second, Resident):
-        return applied(_sum, [first, second])
-    return on_host(first) + on_host(second)
+    if (there := next((v for v in (first, second) if isinstance(v, Resident)), None)) is None:
+        return first + second
+    return next(mapped(_sum, there.device, [[first, second]]))[0]
 
 
 def scaled(shared: Sequence[Tensor], x: Tensor) -> list[Tensor]:

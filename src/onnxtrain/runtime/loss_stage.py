@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -73,6 +73,24 @@ class ChunkedLoss(Stage):
     def _chunk_within(self, most_tokens: int) -> int:
         return max(1, min(self._chunk, math.ceil(most_tokens / 2)))
 
+    def _working(self, of_chunk: Callable[[int], float]) -> Callable[[Extent, int], float]:
+        """What a chunk of so many tokens takes, and three copies of all the hidden states."""
+
+        def working(extent: Extent, most_tokens: int) -> float:
+            tokens = min(extent.tokens, self._chunk_within(most_tokens))
+            return 4 * 3 * extent.tokens * self._width + of_chunk(tokens)
+
+        return working
+
+    def _bytes_as_graph(self, ruler: Ruler) -> Callable[[int], float]:
+        memory = Stage.memory(self, ruler)
+
+        def of_chunk(tokens: int) -> float:
+            chunk = Extent(1, tokens, tokens)
+            return float(memory.saved @ terms_of(chunk) + memory.working(chunk, 0))
+
+        return of_chunk
+
 
 class LossStage(ChunkedLoss):
     """On the host, the forward pass finds the gradients along with the loss, and saves those.
@@ -103,18 +121,8 @@ class LossStage(ChunkedLoss):
         return Counter() if self._head else super().load()
 
     def memory(self, ruler: Ruler) -> StageMemory:
-        head, as_graph = self._head, None if self._head else super().memory(ruler)
-
-        def working(extent: Extent, most_tokens: int) -> float:
-            tokens = min(extent.tokens, self._chunk_within(most_tokens))
-            copies = 4 * 3 * extent.tokens * self._width
-            if head:
-                return copies + head.bytes(tokens)
-            assert as_graph is not None
-            chunk = Extent(1, tokens, tokens)
-            return float(copies + as_graph.saved @ terms_of(chunk) + as_graph.working(chunk, 0))
-
-        return StageMemory(ruler.total(self.reached), working)
+        of_chunk = self._head.bytes if self._head else self._bytes_as_graph(ruler)
+        return StageMemory(ruler.total(self.reached), self._working(of_chunk))
 
     def forward(
         self, values: Mapping[str, Array], *, save: bool, exact: bool = False
