@@ -15,8 +15,9 @@ from language import make_rows, open_model, randomise, read_log, worst_error
 import onnxtrain
 from onnxtrain import LoRA, Module
 from onnxtrain.partition import stages
-from onnxtrain.runtime import devices, weights
+from onnxtrain.runtime import device_support, devices, weights
 from onnxtrain.runtime.compute import Compute
+from onnxtrain.runtime.session import Session
 from onnxtrain.training import checkpoints
 from onnxtrain.training.step import Pass
 from tests.partition.test_split import decoder_inputs
@@ -78,6 +79,19 @@ def test_a_module_trains_all_weights_across_devices(built):
         assert all(type(array) is np.ndarray for array in outputs.values())
         module.backward(saved, {"logits": dy * np.cos(np.arange(outputs["logits"].shape[-1]))})
     assert max(chains.errors(*(module.gradients for module in modules)).values()) < 1e-4
+
+
+@pytest.mark.skipif(GPU != "webgpu", reason="is for plug-ins")
+def test_a_plug_in_that_computes_wrongly_is_refused(cli, monkeypatch):
+    def slightly_off(session, *arguments, run=Session.run, **keywords):
+        factor = 1 if session.device == devices.CPU else 1.01
+        return {name: factor * y for name, y in run(session, *arguments, **keywords).items()}
+
+    device_support.require_right_results.cache_clear()
+    monkeypatch.setattr(Session, "run", slightly_off)
+    with pytest.raises(onnxtrain.OnnxTrainError, match=f"{GPU} gives wrong results"):
+        Module(graphs.mlp()[0], device=GPU)
+    assert "gives wrong results" in cli("doctor", fails=True).out
 
 
 def test_nodes_that_are_left_to_the_cpu_are_named():

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxtrain.choices import Precision
 from onnxtrain.errors import OnnxTrainError, listing
 from onnxtrain.ops import library
-from onnxtrain.runtime.device_support import matmuls_on
+from onnxtrain.runtime.device_support import matmuls_on, require_right_results
 from onnxtrain.runtime.devices import CPU, Device, device_named
 from onnxtrain.runtime.loss_scale import LossScale
 from onnxtrain.runtime.target import Target
@@ -47,6 +47,9 @@ class Compute:
         compute = cls(tuple(map(device_named, names)), precision, scale)
         if precision == "int8" and (because := compute.int8_obstacle):
             raise OnnxTrainError(f"The precision int8 cannot be used: {because}. Use fp32.")
+        for each in compute.devices:
+            if each.is_plug_in:
+                require_right_results(each)
         return compute
 
     @property

@@ -12,6 +12,24 @@ from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.session import Session
 
 _OPSETS = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
+_LINKS = 24
+"""Enough for a plug-in to send its work in several batches, and to use its buffers again."""
+
+
+@functools.cache
+def require_right_results(device: Device) -> None:
+    """A faulty plug-in or driver gives wrong numbers and no error."""
+    expected = x = np.linalg.qr(np.random.default_rng(0).normal(size=(8, 8)))[0].astype(np.float32)
+    links = (f"p{n} = MatMul(x{n}, x0) x{n + 1} = Sub(x0, p{n})" for n in range(_LINKS))
+    graph = f"(float[8, 8] x0) => (float[8, 8] x{_LINKS}) {{{' '.join(links)}}}"
+    for _ in range(_LINKS):
+        expected = x - expected @ x
+    (found,) = _session(graph, device).run({"x0": x}, counted_as=None).values()
+    if not np.allclose(found, expected, rtol=1e-3, atol=1e-4):
+        raise OnnxTrainError(
+            f"{device} gives wrong results on a small test. Try another version of its plug-in or "
+            "of the GPU's driver, or use another device."
+        )
 
 
 @functools.cache

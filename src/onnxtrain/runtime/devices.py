@@ -43,6 +43,11 @@ class Device:
         """Whether values can stay in its memory from one session to the next."""
         return self.memory is not None
 
+    @property
+    def is_plug_in(self) -> bool:
+        """Whether its provider is a package of its own, released apart from the runtime."""
+        return self.kind in _PLUGINS
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.index else self.kind
 
@@ -52,7 +57,7 @@ class Device:
 
     def open(self, source: str | bytes, options: Any) -> onnxruntime.InferenceSession:
         """A session that runs what it can here, and the rest on the CPU."""
-        if self.kind in _PLUGINS and (plugged := _plugged(self.provider)):
+        if self.is_plug_in and (plugged := _plugged(self.provider)):
             options.add_provider_for_devices([plugged[self.index]], {})
             return onnxruntime.InferenceSession(source, options, enable_fallback=False)
         settings: dict[str, Any] = {"device_id": self.index} if self.index else {}
@@ -71,7 +76,7 @@ class Device:
     def copy_of(self, value: onnxruntime.OrtValue) -> onnxruntime.OrtValue:
         blank = onnxruntime.OrtValue.ortvalue_from_shape_and_type
         there = blank(value.shape(), value.element_type(), self.memory, self.index)
-        if self.kind in _PLUGINS:
+        if self.is_plug_in:
             onnxruntime.copy_tensors([value], [there])
         else:
             there.update_inplace(value)

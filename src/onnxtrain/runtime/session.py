@@ -151,7 +151,7 @@ class Session:
     def _load(self, profile_prefix: Path | None = None) -> onnxruntime.InferenceSession:
         source: str | bytes
         if isinstance(self.source, bytes):
-            source, options = self.source, _options()
+            source, options = self.source, _options(self.device)
         elif relocated := past_links(self.source, self._edit):
             (source, folder), options = relocated, session_options()
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
@@ -218,7 +218,7 @@ def _idle_session(device: Device) -> onnxruntime.InferenceSession:
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 21]> copy (bool x) => (bool y) {y = Identity(x)}'
     )
-    options = _options()
+    options = _options(device)
     options.intra_op_num_threads = 1
     return device.open(model.SerializeToString(), options)
 
@@ -231,7 +231,7 @@ def runtime_message(error: Exception) -> str:
     ).strip()
 
 
-def _options() -> onnxruntime.SessionOptions:
+def _options(device: Device) -> onnxruntime.SessionOptions:
     _register_shared_arena()
     options = session_options()
     # The optimizer would merge recomputed nodes, fold dequantization and drop Dropout, and the
@@ -240,7 +240,11 @@ def _options() -> onnxruntime.SessionOptions:
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Both of these hold buffers beyond their last use. The arena keeps freed ones warm.
     options.enable_mem_pattern = options.enable_mem_reuse = False
-    options.add_session_config_entry("session.use_env_allocators", "1")
+    if device.is_plug_in:
+        # On its shared allocator, WebGPU 0.5 gives wrong results as soon as it reuses a buffer.
+        options.enable_cpu_mem_arena = False
+    else:
+        options.add_session_config_entry("session.use_env_allocators", "1")
     # Each session has its own threads, which must not spin while another session runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
