@@ -88,22 +88,54 @@ void describe(ort::CustomOp& op) {
   op.KernelDestroy = destroy;
 }
 
-// All sessions share it, for as long as the process lives.
-ort::Domain* domain = nullptr;
+// Sessions with the same operators share one, for as long as the process lives.
+struct Choice {
+  uint64_t chosen;  // A bit for each operator.
+  ort::Domain* domain;
+  Choice* next;
+};
+Choice* choices = nullptr;
+static_assert(sizeof operators / sizeof *operators <= 64);
+
+// Each operator adds to the time that a session takes to open, so the options name those it has.
+uint64_t named_in(const ort::SessionOptions* options) {
+  uint64_t chosen = 0;
+  for (const Operator& op : operators) {
+    char key[64];
+    int is_named = 0;
+    snprintf(key, sizeof key, "onnxtrain.%s", op.name);
+    if (ort::succeeded(ort::HasSessionConfigEntry(options, key, &is_named)) && is_named)
+      chosen |= uint64_t{1} << (&op - operators);
+  }
+  return chosen;
+}
+
+ort::Status* add_choice(uint64_t chosen) {
+  ort::Domain* domain = nullptr;
+  if (auto* failure = ort::CreateCustomOpDomain("onnxtrain", &domain)) return failure;
+  for (const Operator& op : operators)
+    if (chosen >> (&op - operators) & 1)
+      if (auto* failure = ort::CustomOpDomain_Add(domain, &op)) return failure;
+  auto* choice = static_cast<Choice*>(malloc(sizeof(Choice)));
+  if (!choice) return ort::CreateStatus(ort::kInvalidArgument, kNoMemory);
+  *choice = {chosen, domain, choices};
+  choices = choice;
+  return nullptr;
+}
 
 }  // namespace
 
 // The caller holds Python's lock, so two calls never overlap.
 EXPORTED ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  if (!domain) {
+  if (!host_memory) {
     ort::api = base->GetApi(ort::kVersion);
     if (auto* failure = ort::CreateCpuMemoryInfo(ort::kArenaAllocator, 0, &host_memory))
       return failure;
-    if (auto* failure = ort::CreateCustomOpDomain("onnxtrain", &domain)) return failure;
-    for (Operator& op : operators) {
-      describe(op);
-      if (auto* failure = ort::CustomOpDomain_Add(domain, &op)) return failure;
-    }
+    for (Operator& op : operators) describe(op);
   }
-  return ort::AddCustomOpDomain(options, domain);
+  const uint64_t chosen = named_in(options);
+  for (const Choice* choice = choices; choice; choice = choice->next)
+    if (choice->chosen == chosen) return ort::AddCustomOpDomain(options, choice->domain);
+  if (auto* failure = add_choice(chosen)) return failure;
+  return ort::AddCustomOpDomain(options, choices->domain);
 }

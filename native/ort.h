@@ -55,6 +55,7 @@ struct CustomOp;
   X(132, ReleaseAllocator, void, Allocator*)                                                  \
   X(217, CopyKernelInfo, Status*, const KernelInfo*, KernelInfo**)                            \
   X(218, ReleaseKernelInfo, void, KernelInfo*)                                                \
+  X(237, HasSessionConfigEntry, Status*, const SessionOptions*, const char*, int*)            \
   X(253, KernelContext_GetAllocator, Status*, const Context*, const MemoryInfo*, Allocator**) \
   X(274, KernelContext_ParallelFor, Status*, const Context*, void (*)(void*, size_t), size_t, \
     size_t, void*)

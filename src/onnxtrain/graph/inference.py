@@ -94,7 +94,7 @@ def value_info(value: ir.Value, name: str, symbols: dict[str, str]) -> onnx.Valu
             dim if isinstance(dim, int) else symbols.setdefault(dim, f"n{len(symbols)}")
             for dim in dims
         ]
-        info.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.dtype, shape))
+        info.type.CopyFrom(_tensor_type(value.type.dtype, None if shape is None else tuple(shape)))
     elif isinstance(value.type, ir.SequenceType) and (elements := value.meta.get("elements")):
         sizes = [
             symbols.setdefault(d, f"n{len(symbols)}") if isinstance(d, str) else d for d in elements
@@ -104,6 +104,9 @@ def value_info(value: ir.Value, name: str, symbols: dict[str, str]) -> onnx.Valu
     elif value.type is not None:
         ir.serde.serialize_type_into(info.type, value.type)
     return info
+
+
+_tensor_type = functools.lru_cache(maxsize=4096)(onnx.helper.make_tensor_type_proto)
 
 
 def _is_guess(node: ir.Node, output: int, dim: Dim | None) -> bool:

@@ -3,10 +3,14 @@
 import ctypes
 import functools
 import os
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnxruntime
+
 from onnxtrain.errors import OnnxTrainError, listing
+from onnxtrain.graph.walk import INTERNAL
 
 VARIABLE = "ONNXTRAIN_KERNELS"
 INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "dotprod", "portable")
@@ -20,6 +24,12 @@ class Kernels:
     """The instruction set."""
     path: Path
     functions: ctypes.CDLL
+
+    def register(self, options: onnxruntime.SessionOptions, operators: Set[str]) -> None:
+        """Give a session these of our operators, by their names without the domain."""
+        for name in operators:
+            options.add_session_config_entry(f"{INTERNAL}.{name}", "1")
+        options.register_custom_ops_library(str(self.path))
 
     @property
     def wins_in_floats(self) -> bool:

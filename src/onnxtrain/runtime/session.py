@@ -51,10 +51,9 @@ class Session:
         edit: Callable[[ir.Model], None] | None = None,
     ) -> None:
         self.device, self._nodes, self._edit = device, {}, edit
-        is_native = isinstance(model, onnx.ModelProto) and any(
-            opset.domain == INTERNAL for opset in model.opset_import
-        )
-        self._kernels = kernels() if is_native else None
+        nodes = () if isinstance(model, Path) else _all_nodes(model.graph)
+        self._ours = {node.op_type for node in nodes if node.domain == INTERNAL}
+        self._kernels = kernels() if self._ours else None
         if device != CPU and isinstance(model, onnx.ModelProto):
             self._nodes = dict(_named_nodes(model.graph))
             keep_sizes_on_host(model.graph)
@@ -159,7 +158,7 @@ class Session:
             source, options = str(self.source), session_options()
         options.intra_op_num_threads = cores()
         if self._kernels:
-            options.register_custom_ops_library(str(self._kernels.path))
+            self._kernels.register(options, self._ours)
         if self._nodes:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if profile_prefix:
@@ -189,13 +188,18 @@ def stock_session(path: Path) -> Session:
     return Session(path, edit=take_out_norms if is_refused else None)
 
 
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g) if attribute.HasField("g") else ()
+
+
 def _named_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
     """Each node's name and its first output. A node that has no name is given one."""
-    for node in graph.node:
+    for node in _all_nodes(graph):
         node.name = node.name or node.output[0]
         yield node.name, node.output[0]
-        for attribute in node.attribute:
-            yield from _named_nodes(attribute.g) if attribute.HasField("g") else ()
 
 
 def _off_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:

@@ -101,7 +101,7 @@ def _run(model, feeds, pool=1, native=None):
     # Within an arena, the sanitizer cannot tell where a tensor ends.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     if native:
-        options.register_custom_ops_library(str(native.path))
+        native.register(options, {node.op_type for node in model.graph.node})
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
     )
