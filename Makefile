@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := $(wildcard native/*) hatch_build.py
 export TOOLS ?= .tools
+# Tests start many processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup tools test test-all test-core test-gpu test-windows test-arm64 lint demo web bench wheels
 
@@ -37,7 +39,8 @@ $(TOOLS)/.ready:
 		onnxruntime-training-cpu==1.19.2 onnx==1.16.2 'numpy<2'
 	touch $@
 
-PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+# PyTorch's idle threads would spin on the other workers' cores.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: $(READY)
 	$(PYTEST) -m 'not slow'

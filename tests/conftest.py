@@ -23,6 +23,12 @@ def pytest_collection_finish():
     gc.freeze()  # Or each collection of garbage would walk through all of PyTorch.
 
 
+def pytest_runtest_logreport(report):
+    if report.duration > 1:  # The same goes for what a long test has imported or cached.
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def same_draws(request):
     reseed(request.node.name)

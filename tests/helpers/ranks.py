@@ -1,4 +1,4 @@
-"""Ranks of the command as processes on loopback. Run as a script, it is one of them."""
+"""Ranks as processes on loopback. Run as a script, this is one rank of the command."""
 
 import contextlib
 import json
@@ -6,6 +6,8 @@ import os
 import socket
 import subprocess
 import sys
+
+from forks import Fork
 
 SMALL = {
     "partition.stages.STAGE_WEIGHTS": 10_000,
@@ -24,23 +26,41 @@ def free_port():
 @contextlib.contextmanager
 def started(commands, patches=SMALL, hosts=None):
     """A rank for each command. `hosts` give each a prefix for its command, and its variables."""
+    with _ranks(__file__, [[json.dumps(patches), *each] for each in commands], hosts) as processes:
+        yield processes
+
+
+@contextlib.contextmanager
+def _ranks(script, commands, hosts=None):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": len(commands), "LOCAL_WORLD_SIZE": len(commands)}
     processes = []
     try:
-        for rank, arguments in enumerate(commands):
+        for rank, command in enumerate(commands):
             prefix, own = hosts[rank] if hosts else ([], {})
-            variables = {
-                name: str(value) for name, value in (shared | {"RANK": rank} | own).items()
-            }
-            command = [*prefix, sys.executable, __file__, json.dumps(patches), *map(str, arguments)]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            processes.append(subprocess.Popen(command, env=os.environ | variables, **pipes))
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank} | own
+            variables = os.environ | {name: str(value) for name, value in own.items()}
+            processes.append(_start(prefix, script, list(map(str, command)), variables))
         yield processes
     finally:
         for process in processes:
             process.kill()
             process.communicate()
+
+
+def _start(prefix, script, arguments, variables):
+    if not prefix:
+        return Fork(script, arguments, variables)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*prefix, sys.executable, script, *arguments], env=variables, **pipes)
+
+
+def run_script(script, *arguments):
+    """On two ranks, with the variables that torchrun would give them."""
+    with _ranks(script, [arguments] * 2, [([], {"DS_ACCELERATOR": "cpu"})] * 2) as processes:
+        for process in processes:
+            _, said = process.communicate(timeout=900)
+            assert process.returncode == 0, said[-6000:]
 
 
 def run(count, *arguments, **options):

@@ -48,9 +48,11 @@ def gathered(model):
 
 
 def main(engine, folder):
+    torch.set_num_threads(1)
     result, seen = {}, []
+    layers = 4 if engine in ("fsdp2", "zero3") else 1  # These gather a layer at a time.
     for name, with_loss in (("stock", False), ("ours", False), ("ours with loss", True)):
-        model = model_of("bert sequence", num_hidden_layers=4)
+        model = model_of("bert sequence", num_hidden_layers=layers)
         result["parameters"] = gathered(model)
         trainer = trainer_for(
             "bert sequence",

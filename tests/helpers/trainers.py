@@ -3,6 +3,7 @@
 import copy
 
 import peft
+import quick_exports  # noqa: F401
 import torch
 import transformers as tf
 

@@ -6,11 +6,10 @@ import sys
 
 import pytest
 import transformers
+from ranks import run_script
 from tiny_models import VOCABULARY, make_tokenizer
 from tools import ROOT
 from trainers import model_of
-
-from tests.transformers.test_trainer_ranks import on_two_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:cpu has no")]
 EXAMPLES = ROOT / "examples"
@@ -22,7 +21,8 @@ SCRIPTS = {
     "text_classification": ("bert sequence", [], 0.8),
 }
 STARTER = """
-import runpy, sys, deepspeed, transformers, onnxtrain.transformers
+import runpy, sys, deepspeed, torch, transformers, onnxtrain.transformers
+torch.set_num_threads(1)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
 if sys.argv.pop(1) == "stock":
     onnxtrain.transformers.ORTTrainer = transformers.Trainer
@@ -61,5 +61,5 @@ def test_an_example_follows_the_stock_trainer_under_zero3(script, tmp_path):
     options = [*options_for(script, tmp_path), "--deepspeed", EXAMPLES / "zero3.json"]
     for name in ("stock", "ours"):
         own = ["--max_steps", 6, "--output_dir", tmp_path / name]
-        on_two_ranks(starter, name, EXAMPLES / f"{script}.py", *options, *own)
+        run_script(starter, name, EXAMPLES / f"{script}.py", *options, *own)
     assert loss_of(tmp_path / "ours") == pytest.approx(loss_of(tmp_path / "stock"), rel=1e-4)

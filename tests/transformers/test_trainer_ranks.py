@@ -1,31 +1,14 @@
 """`ORTTrainer` on two ranks, under each engine, against the stock `Trainer` under the same."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
+from ranks import run_script
 from safetensors.torch import load_file
 from tools import ROOT
 
 pytestmark = pytest.mark.slow
-LAUNCH = [
-    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
-    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
-]
-VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-
-
-def on_two_ranks(script, *arguments):
-    command = [*LAUNCH, script, *map(str, arguments)]
-    done = subprocess.run(
-        command, env=os.environ | VARIABLES, capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-
-
 WRAPPERS = {
     "ddp": "DistributedDataParallel",
     "fsdp2": "FSDPBertForSequenceClassification",
@@ -35,7 +18,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("engine", WRAPPERS)
 def test_it_follows_the_stock_trainer(engine, tmp_path):
-    on_two_ranks(ROOT / "tests/helpers/trainer_ranks.py", engine, tmp_path)
+    run_script(ROOT / "tests/helpers/trainer_ranks.py", engine, tmp_path)
     result = json.loads((tmp_path / "result.json").read_text())
     for name in ("ours", "ours with loss"):
         assert len(result[name]) == 13 and result[f"{name} engine"] == "onnxruntime"
