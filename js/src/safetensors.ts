@@ -15,7 +15,7 @@ interface Entry {
 
 /** The tensors are views of `bytes`, in the order in which they lie there. */
 export function parse(bytes: Bytes) {
-  const whole = bytes.byteOffset % 4 ? bytes.slice() : bytes;
+  const whole = bytes.byteOffset % 4 ? new Uint8Array(bytes) : bytes; // A Buffer's slice is no copy.
   const start = 8 + Number(new DataView(whole.buffer, whole.byteOffset).getBigUint64(0, true));
   const { __metadata__, ...header } = JSON.parse(
     new TextDecoder().decode(whole.subarray(8, start)),

@@ -35,7 +35,7 @@ test("a restored state goes on exactly, and a stopped step changes nothing", asy
   assert.equal(progress.at(-1).loaded, progress.at(-1).total);
   const second = await Trainer.load(llama.bundle);
   await first.step(llama.rows);
-  await second.restore(await first.state());
+  await second.restore(Buffer.concat([Buffer.of(0), await first.state()]).subarray(1));
   const stopping = new AbortController();
   const stopped = second.step(llama.rows, { signal: stopping.signal });
   setImmediate(() => stopping.abort());
@@ -46,6 +46,19 @@ test("a restored state goes on exactly, and a stopped step changes nothing", asy
   const other = await Trainer.load(caseOf("classifier").bundle);
   await assert.rejects(second.restore(await other.state()), /another bundle/);
   await assert.rejects(other.step([{ text: "sky", label: "pink" }]), /Row 1: .*blue, green, red/);
+});
+
+test("a bundle and a state that a release has stored go on", async () => {
+  const stored = new URL("../../tests/fixtures/formats-2/", import.meta.url);
+  const read = (name) => readFileSync(new URL(name, stored));
+  const { rows, lr, losses } = JSON.parse(read("bundle.json"));
+  const trainer = await Trainer.load(new URL("bundle", stored));
+  await trainer.restore(read("after-2-steps.safetensors"));
+  const steps = [await trainer.step(rows, { lr }), await trainer.step(rows, { lr })];
+  assertClose(
+    steps.map((step) => step.loss),
+    losses.slice(2),
+  );
 });
 
 test("a row that cannot be read is named", async () => {

@@ -45,6 +45,24 @@ def test_a_classifiers_run_resumes(stored, cli, monkeypatch):
     assert scores["loss"] == pytest.approx(log[-1]["valid_loss"], rel=1e-4)
 
 
+def test_a_run_on_preferences_resumes_with_its_references(stored, cli):
+    shutil.copytree(STORED.with_name("formats-2") / "preferences", "preferences")
+    said = cli(
+        "finetune",
+        "--config",
+        "preferences/run/config.toml",
+        "--output",
+        "preferences/run",
+        "--steps",
+        4,
+        "--resume",
+    ).err
+    assert "Resuming after step 2." in said
+    log = map(json.loads, Path("preferences/run/metrics.jsonl").read_text().splitlines())
+    expected = json.loads(Path("preferences/losses.json").read_text())
+    assert [r["loss"] for r in log if "loss" in r] == pytest.approx(expected, rel=1e-4)
+
+
 def test_stages_train_and_join(stored, cli):
     cli("join", "stages", "--output", "joined.onnx")
     x = {"x": np.ones((1, 5), np.float32)}
