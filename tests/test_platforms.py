@@ -37,6 +37,7 @@ def windows_rules(monkeypatch):
     monkeypatch.setattr(files, "_WAITS", [0])
 
 
+@pytest.mark.slow
 def test_a_run_lets_go_of_what_it_replaces(windows_rules, finetune, cli, tmp_path):
     options = "--save-every", 1, "--schedule", "constant", "--keep", "best", "--eval-every", 2
     finetune("--steps", 2, *options)

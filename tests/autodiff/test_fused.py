@@ -138,6 +138,7 @@ def test_lora_adapts_each_projection_of_a_fused_attention(tmp_path):
     assert graphs.relative_error(deployed, plain.forward(INPUTS)[0]["y"]) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_quantized_attention_passes_gradients_and_unpacks(per_channel, tmp_path):
     source, path = tmp_path / "float.onnx", tmp_path / "int8.onnx"

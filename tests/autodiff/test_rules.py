@@ -89,9 +89,11 @@ def compared(index, shapes):
 @pytest.mark.parametrize(
     ("index", "shapes"),
     [
-        pytest.param(index, shapes, id=f"{case.id} [{shapes}]")
+        pytest.param(
+            index, shapes, id=f"{case.id} [{shapes}]", marks=pytest.mark.slow if later else ()
+        )
         for index, case in enumerate(CASES)
-        for shapes in case.declarations
+        for later, shapes in enumerate(case.declarations)
     ],
 )
 def test_rule_agrees_with_its_oracle(index, shapes):

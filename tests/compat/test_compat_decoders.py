@@ -11,6 +11,7 @@ from tests.compat.test_compat import opened
 from tests.partition.test_split import IDS, MASK, decoder_inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int4", "fp16"])
 def test_the_norms_of_a_decoder_train(precision, built, tmp_path):
     path = built("llama", precision) / "model.onnx"

@@ -59,6 +59,7 @@ def test_a_language_model_shows_its_curves_settings_and_answers(finetune, cli, t
     assert re.search(r"lr\s+0.003", page.text)
 
 
+@pytest.mark.slow
 def test_several_runs_share_a_page(finetune, cli, tmp_path):
     options = "--steps", 4, "--eval-every", 1, "--keep", "best", "--report-to", "none"
     finetune(*options, output="a/run")
@@ -85,6 +86,7 @@ def test_a_slow_file_shows_how_far_it_has_been_read(finetune, tmp_path, monkeypa
     assert "rows.txt: 3 rows so far" in finetune("--data", data, "--dry-run").err
 
 
+@pytest.mark.slow
 def test_a_pipe_that_takes_only_ascii(built, tmp_path):
     (data := tmp_path / "rows.txt").write_text("café", "utf-8")
     command = [sys.executable, "-m", "onnxtrain", "finetune", built(), "--data", data, "--dry-run"]

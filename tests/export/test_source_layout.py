@@ -83,6 +83,7 @@ def test_transformers_js_gives_the_tuned_answer(source, run):
     assert answer_of(run.export("source", run.path / "small", adapter_bits=8)) == ANSWER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "provider"), [(16, "cpu"), (3, "cuda")])
 def test_adapters_in_8_bits_are_smaller_and_their_cost_is_reported(
     rank, provider, built, finetune, cli, chat_file, tmp_path

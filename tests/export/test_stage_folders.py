@@ -110,6 +110,7 @@ def test_cpp_gives_the_losses_of_python(job, cpp, cli, tmp_path):
     assert_same_model(tmp_path / "joined.onnx", module, batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["spirals"], indirect=True)
 def test_two_peers_give_the_losses_of_one_process(job, cli, tmp_path):
     path, batches, _, choices = job

@@ -115,6 +115,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", ["static", "dynamic", "unknown"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.operator} at {case.opset}")
 def test_an_old_form_keeps_its_values_and_has_their_gradient(case, shapes):

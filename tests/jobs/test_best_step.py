@@ -66,6 +66,7 @@ def test_any_kept_step_exports_exactly(best, train, tmp_path):
         best.export(step=999)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("after_best", "line"), [(0, "loss"), (0, "valid_loss"), (5, "loss")])
 def test_a_kill_on_the_way_changes_nothing(after_best, line, best, train, tmp_path):
     """A kill leaves the folder as it is at that moment."""

@@ -61,6 +61,7 @@ def test_untrained_weights_keep_their_bytes(train, finetune, built, tmp_path):
         assert file.name == "README.md" or b"onnxtrain" not in file.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
 def test_generate_answers_as_genai_does(family, finetune, cli, built, tmp_path):
     finetune("--steps", 3, model=built(family))
@@ -248,6 +249,7 @@ def test_bad_options_say_what_to_do(options, message, finetune):
     assert message in finetune(*options, fails=True).err
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_pytorch_and_prints_no_traceback(built, chat_file, tmp_path):
     hidden = "import sys; sys.modules.update(torch=None, transformers=None, onnxruntime_genai=None)"
     command = [sys.executable, "-c", f"{hidden}; import onnxtrain.__main__", "finetune", built()]

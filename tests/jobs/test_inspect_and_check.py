@@ -108,6 +108,7 @@ def test_check_takes_an_output_whose_size_depends_on_the_weights(cli, tmp_path):
     assert "1 right" in cli("check", tmp_path / "m.onnx", "--inputs", tmp_path / "x.npz").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["int4 decoder", "int8", "no weights"])
 def test_check_makes_up_inputs(form, built, cli, tmp_path):
     path, x = tmp_path / "model.onnx", normal(2, 5)

@@ -71,6 +71,7 @@ def test_a_mistake_in_the_file_is_named(text, message, tmp_path):
         onnxtrain.finetune(config=tmp_path / "a.toml")
 
 
+@pytest.mark.slow
 def test_a_run_repeats_and_resumes_from_its_own_file(finetune, cli, table, tmp_path):
     mapped = "--prompt-column", "Asked", "--completion-column", "my reply"
     finetune("--data", table("Asked", "My Reply"), *mapped, "--lora-dropout", 0.1, "--no-shuffle")

@@ -111,6 +111,7 @@ def test_a_tied_embedding_stays_one_weight(original, built):
     assert not any("lm_head" in other for other in deployed.initializers if other != name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "precision", "options"),
     [

@@ -91,6 +91,7 @@ def test_rows_come_from_a_hub_dataset(hub, finetune, cli, chat_file, tmp_path):
         assert json.loads(cli("evaluate", tmp_path / "run", *data, "--json").out)["rows"] == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["kept", "emptied"])
 def test_a_resumed_run_stays_with_its_commit(cache, hub, finetune, built, tmp_path):
     hub.commit({"": built()})

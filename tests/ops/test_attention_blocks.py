@@ -91,6 +91,7 @@ def test_half_precision_is_worked_in_single(monkeypatch):
     assert_same(results(half), expected, 4 * np.finfo(np.float16).eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", ["static", "dynamic"])
 @pytest.mark.parametrize("scores", [1, 1 << 20])
 def test_saved_graphs_survive_the_stock_optimizer(shapes, scores, monkeypatch, tmp_path):

@@ -182,6 +182,7 @@ def test_preferences_follow_the_cpu(finetune, tmp_path):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_gpu_takes_what_fits(finetune, built, tmp_path):
     def plan(*options, **keywords):
         options = "--dry-run", "--json", *QUIETLY, *options
@@ -204,6 +205,7 @@ def alone(limit):
     return "--device", "cuda", "--max-memory", f"cuda={limit}"
 
 
+@pytest.mark.slow
 def test_a_split_run_follows_the_cpu_and_keeps_its_limits(finetune, cli, tmp_path):
     options = "--steps", 3, "--rank", 128, "--lr", 1e-4, *QUIETLY[:4]
     finetune(*options, *QUIETLY[4:], "--precision", "fp32", output="cpu")
@@ -229,6 +231,7 @@ def test_wrong_limits_are_errors(limits, message, finetune):
     assert message in finetune("--max-memory", limits, fails=True).err
 
 
+@pytest.mark.slow
 def test_a_full_gpu_leaves_the_last_step_saved(built, chat_file, tmp_path, gpu):
     def finetune(output, **options):
         options |= {"steps": 4, "valid": "none", "report_to": "none", "device": "cuda"}

@@ -179,6 +179,7 @@ def test_the_variable_picks_an_instruction_set(cli, monkeypatch):
         assert cause in cli("doctor", fails=True).err
 
 
+@pytest.mark.slow
 def test_the_number_of_threads_changes_no_bit(built, chat_file, tmp_path):
     for threads in ("1", "3"):
         command = [sys.executable, "-m", "onnxtrain", "finetune", built(), "--data", chat_file]
@@ -190,6 +191,7 @@ def test_the_number_of_threads_changes_no_bit(built, chat_file, tmp_path):
     assert one.read_bytes() == three.read_bytes()
 
 
+@pytest.mark.slow
 def test_checks_differences_come_from_stock_operators(cli, built, monkeypatch):
     """A kernel that is wrong in both passes alike would agree with its own differences."""
     right = result_of(cli("check", built(), "--json"))

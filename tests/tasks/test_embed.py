@@ -111,6 +111,7 @@ def test_predict_gives_each_column_its_prompt(bert, tmp_path):
         assert answer["embedding"] == pytest.approx(encode("red sky"), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_two_passes_draw_the_same_dropout_and_resume_exactly(bert, tmp_path):
     options = {"train": "lora", "lora_dropout": 0.5}
     strategy, rows = opened(bert, write_rows(tmp_path / "rows.jsonl", ROWS), 24, **options)

@@ -108,6 +108,7 @@ def test_the_loss_and_its_gradient_match_transformers(kind, most_tokens, fixed, 
     require_like_pytorch(strategy, rows, loss, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["float", "int8"])
 @pytest.mark.parametrize("kind", ROWS)
 def test_a_run_ships_what_it_has_learned(kind, form, bert, tmp_path):

@@ -343,6 +343,7 @@ def test_a_slightly_wrong_export_is_caught_behind_dropout(wrong, rows):
         ORTModule(Net(call))(torch.randn(rows, 4))
 
 
+@pytest.mark.slow
 def test_the_check_leaves_no_trace(monkeypatch):
     def outcome():
         torch.manual_seed(0)
