@@ -54,6 +54,13 @@ def test_the_command_refuses_a_missing_device_before_it_writes(finetune, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
+def test_a_plug_ins_second_gpu_gets_a_notice():
+    first, second = (Device("webgpu", "WebGpuExecutionProvider", index) for index in range(2))
+    assert not Compute((first,)).notices([])
+    (notice,) = Compute((second,)).notices([])
+    assert "webgpu:1 may be the same GPU" in notice
+
+
 def test_a_device_that_is_named_twice_takes_twice_the_weights():
     assert Compute((GPU, GPU, CPU)).place([1] * 9) == [GPU] * 6 + [CPU] * 3
     assert Compute((GPU, CPU)).place([6, 1, 1, 1, 1, 1, 1]) == [GPU] + [CPU] * 6

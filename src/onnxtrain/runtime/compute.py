@@ -146,6 +146,11 @@ class Compute:
             for device, operators in totals.items()
             if operators
         ]
+        lines += [
+            f"{device} may be the same GPU as {device.kind}:0, since its plug-in picks one itself."
+            for device in dict.fromkeys(self.devices)
+            if device.is_plug_in and device.index
+        ]
         if CPU in self.devices and not self.stock and (notice := library.notice()):
             lines.append(notice)
         return lines + [
