@@ -115,6 +115,7 @@ def slightly_wrong(function):
     return wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator", [name for name in FIRST_CASE if name in RULES])
 def test_a_rule_that_is_a_thousandth_off_fails(operator, monkeypatch):
     rule = RULES[operator]

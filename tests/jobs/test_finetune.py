@@ -260,6 +260,7 @@ def test_the_command_needs_no_pytorch_and_prints_no_traceback(built, chat_file, 
     assert len(second.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "profiled"), [(1, 1), (6, 3)])
 def test_a_profile_accounts_for_the_step_and_changes_nothing(steps, profiled, finetune, tmp_path):
     done = finetune("--steps", steps, "--profile", "--json")

@@ -81,6 +81,7 @@ def test_nothing_is_unpickled():
     assert sources and not [path for path in sources if pattern.search(path.read_text("utf-8"))]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), max_size=3))
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 def test_a_damaged_graph_loads_or_gives_a_clear_error(tmp_path_factory, changes):

@@ -51,6 +51,7 @@ def loss_of(model, folder):
     return pytest.approx(reference.mean_loss(model, rows).item(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"), [("llama", None), ("phi3", "q_proj,v_proj,layers.1.mlp.up_proj")]
 )
@@ -114,6 +115,7 @@ def test_dropouts_gradient_is_that_of_its_own_masks(built, with_and_without_kern
     assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(slope**0.5, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_dropout_resumes_exactly_and_does_not_ship(train):
     options = {"lora_dropout": 0.5, "schedule": "constant", "resume": True}
     whole = train("whole", steps=3, **options)

@@ -48,6 +48,7 @@ def test_a_subfolder_of_a_hub_repository(hub, finetune, cli, built, tmp_path):
     assert "tuned:" in cli("generate", tmp_path / "run", "--prompt", "red").out
 
 
+@pytest.mark.slow
 def test_the_cache_serves_when_the_hub_stalls_and_only_if_whole(hub, finetune, built, monkeypatch):
     monkeypatch.setattr(repository, "PATIENCE", 1)
     hub.commit({"": built()})

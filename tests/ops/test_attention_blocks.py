@@ -72,6 +72,7 @@ def test_blocks_of_one_query_give_what_the_kernel_and_one_block_give(form, monke
     assert_same(results(FORMS[form]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", UNEVEN)
 @pytest.mark.parametrize(
     ("scores", "queries"), [(1, 3), (2 * HEADS * 7 * 7, 1)], ids=["three queries", "two rows"]

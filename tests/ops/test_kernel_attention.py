@@ -29,6 +29,7 @@ def check(draw, call):
     assert_like_expansion(gradient, size=np.abs(gradient.inputs["dy"]).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("rows", ROWS)
 def test_forms(rows, seed):

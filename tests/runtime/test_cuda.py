@@ -56,6 +56,7 @@ def operators_in(gpu):
     return set(re.findall(r"= ([\w.]+) ?[(<]", text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3.5-moe", "gpt-oss"])
 def test_the_forms_for_cuda_have_the_gradients_of_the_cpu(family, built, gpu):
     require_like_the_cpu(built(family))

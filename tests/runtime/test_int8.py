@@ -133,6 +133,7 @@ def test_int8_is_the_default_for_a_quantized_model_only(finetune, built):
         assert (result["precision"], result["kernels"]) == (precision, kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_run_resumes_in_the_precision_that_it_began_in(precision, finetune):
     finetune("--steps", 1, "--precision", precision)

@@ -115,6 +115,7 @@ def test_the_first_update_matches_pytorch(slice_cost, bert, classify, tmp_path, 
     assert before["valid_accuracy"] == pytest.approx((logits.argmax(1) == labels).float().mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["float", "int8", "no mask", "another head"])
 def test_the_exported_model_classifies(form, bert, classify, cli, tmp_path):
     folder = shutil.copytree(bert[0], tmp_path / "model")
@@ -189,6 +190,7 @@ def test_the_export_describes_its_own_head_and_rows_are_cut_on_the_models_side(
     assert (config.problem_type, config.num_labels) == ("single_label_classification", 2)
 
 
+@pytest.mark.slow
 def test_the_memory_plan_counts_the_logits_of_many_short_rows(bert, tmp_path, monkeypatch):
     for name in ("resident_bytes", "peak_bytes"):
         monkeypatch.setattr(machine, name, lambda: 0)

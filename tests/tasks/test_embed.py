@@ -81,6 +81,7 @@ def test_the_loss_and_its_gradient_match(
     require_like_pytorch(strategy, ours, loss, model[0].auto_model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["float", "int8"])
 def test_a_run_ships_an_embedder_with_the_sources_outputs(form, tmp_path):
     export_bert(source := tmp_path / "bert", folds=True)

@@ -169,6 +169,7 @@ def test_merging_lora_into_float_weights_is_exact(bert, tmp_path):
     assert logits[0] == pytest.approx(logits[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_tagger_resumes_exactly_and_reads_past_its_length(bert, tmp_path):
     train = functools.partial(onnxtrain.finetune, bert("tag")[0], ROWS["tag"], max_length=9)
     options = {"schedule": "constant", "batch_size": 5, "lr": 1e-2}

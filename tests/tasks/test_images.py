@@ -122,6 +122,7 @@ def test_the_loss_and_its_gradient_match_transformers(most_tokens, resnet, photo
     require_like_pytorch(strategy, rows, model(**batch, labels=labels).loss, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["own processor", "flags", "int8"])
 def test_a_run_ships_a_classifier_with_its_processor(form, resnet, photos, cli, tmp_path):
     folder, data = shutil.copytree(resnet[0], tmp_path / "model"), tmp_path / "data"

@@ -29,7 +29,7 @@ def trained(name, folder, **options):
 
 
 @pytest.mark.parametrize("with_loss", [False, True], ids=["logits", "with loss"])
-@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("smoothing", [pytest.param(0, marks=pytest.mark.slow), 0.1])
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 )
