@@ -23,11 +23,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@contextlib.contextmanager
 def started(commands, patches=SMALL, hosts=None):
     """A rank for each command. `hosts` give each a prefix for its command, and its variables."""
-    with _ranks(__file__, [[json.dumps(patches), *each] for each in commands], hosts) as processes:
-        yield processes
+    return _ranks(__file__, [[json.dumps(patches), *each] for each in commands], hosts)
 
 
 @contextlib.contextmanager

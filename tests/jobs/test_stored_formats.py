@@ -21,12 +21,18 @@ def stored(tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-def test_a_run_resumes_reports_and_exports(stored, cli):
-    options = [*json.loads(Path("options.json").read_text()), "--steps", 4, "--resume"]
-    said = cli("finetune", "base", "--data", "rows.jsonl", "--output", "run", *options).err
+def assert_resumes(cli, run, losses, *options):
+    """From step 2 to step 4. Returns the log."""
+    said = cli("finetune", *options, "--output", run, "--steps", 4, "--resume").err
     assert "Resuming after step 2." in said
-    log = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
-    assert [r["loss"] for r in log if "loss" in r] == pytest.approx(stored["losses"], rel=1e-4)
+    log = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
+    assert [r["loss"] for r in log if "loss" in r] == pytest.approx(losses, rel=1e-4)
+    return log
+
+
+def test_a_run_resumes_reports_and_exports(stored, cli):
+    options = json.loads(Path("options.json").read_text())
+    log = assert_resumes(cli, "run", stored["losses"], "base", "--data", "rows.jsonl", *options)
     scores = json.loads(cli("evaluate", "run", "--json").out)
     assert scores["tuned_loss"] == pytest.approx(log[-1]["valid_loss"], rel=1e-4)
     cli("export", "run", "--format", "merged")
@@ -35,32 +41,16 @@ def test_a_run_resumes_reports_and_exports(stored, cli):
 
 def test_a_classifiers_run_resumes(stored, cli, monkeypatch):
     monkeypatch.chdir("classifier")
-    options = ["--schedule", "constant", "--batch-size", 8, "--steps", 4, "--resume"]
-    said = cli("finetune", "base", "--data", "rows.csv", "--output", "run", *options).err
-    assert "Resuming after step 2." in said
-    log = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
-    expected = json.loads(Path("losses.json").read_text())
-    assert [r["loss"] for r in log if "loss" in r] == pytest.approx(expected, rel=1e-4)
+    options = "base", "--data", "rows.csv", "--schedule", "constant", "--batch-size", 8
+    log = assert_resumes(cli, "run", json.loads(Path("losses.json").read_text()), *options)
     scores = json.loads(cli("evaluate", "run", "--json").out)
     assert scores["loss"] == pytest.approx(log[-1]["valid_loss"], rel=1e-4)
 
 
 def test_a_run_on_preferences_resumes_with_its_references(stored, cli):
     shutil.copytree(STORED.with_name("formats-2") / "preferences", "preferences")
-    said = cli(
-        "finetune",
-        "--config",
-        "preferences/run/config.toml",
-        "--output",
-        "preferences/run",
-        "--steps",
-        4,
-        "--resume",
-    ).err
-    assert "Resuming after step 2." in said
-    log = map(json.loads, Path("preferences/run/metrics.jsonl").read_text().splitlines())
-    expected = json.loads(Path("preferences/losses.json").read_text())
-    assert [r["loss"] for r in log if "loss" in r] == pytest.approx(expected, rel=1e-4)
+    losses = json.loads(Path("preferences/losses.json").read_text())
+    assert_resumes(cli, "preferences/run", losses, "--config", "preferences/run/config.toml")
 
 
 def test_stages_train_and_join(stored, cli):
